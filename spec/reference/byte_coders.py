@@ -1,0 +1,41 @@
+"""Section 9.5: expanding the payloads of `zstd` and `deflate`."""
+
+import zlib
+
+from .refusals import Refusal, require
+
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def expand_deflate(payload: bytes, length: int) -> bytes:
+    inflater = zlib.decompressobj(wbits=-15)
+    try:
+        # The spare byte shows a surplus, and avoids a cap of 0, which zlib takes as no cap.
+        data = inflater.decompress(payload, length + 1)
+    except zlib.error:
+        raise Refusal("payload") from None
+    require(len(data) == length and inflater.eof and not inflater.unused_data, "payload")
+    return data
+
+
+def expand_zstd(payload: bytes, length: int) -> bytes:
+    try:
+        import zstandard
+    except ImportError:
+        raise Refusal("coder-missing") from None
+    # The library also knows skippable and pre-RFC frames, which have other magic numbers.
+    require(payload.startswith(_ZSTD_MAGIC), "payload")
+    try:
+        # The library allocates whatever size a frame declares, so that is checked first.
+        frame = zstandard.get_frame_parameters(payload)
+        require(frame.content_size == length and frame.dict_id == 0, "payload")
+        # Its one-shot call would accept a frame that declares size 0 without reading it.
+        expander = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+        data = expander.decompress(payload)
+    except zstandard.ZstdError:
+        raise Refusal("payload") from None
+    require(len(data) == length and expander.eof and not expander.unused_data, "payload")
+    return data
+
+
+EXPANDERS = {"zstd": expand_zstd, "deflate": expand_deflate}
