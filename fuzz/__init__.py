@@ -1,0 +1,1 @@
+"""Tools that build, generate and mutate gradwire messages for testing decoders."""

@@ -1,0 +1,65 @@
+"""The preamble and the chain of records (sections 3 and 4)."""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Sequence
+
+from . import ids
+from .fields import crc32c, unsigned, varint
+
+Record = tuple[int, bytes]  # Kind and body.
+BaseTensor = tuple[bytes, int, Sequence[int], bytes]  # Name, dtype id, shape and elements.
+
+
+def preamble(structure: int, version: int = 1, magic: bytes = b"\x89GWF") -> bytes:
+    return magic + bytes([version, structure])
+
+
+class Chain:
+    """A message under construction. `data` holds what has been written."""
+
+    def __init__(self, start: bytes) -> None:
+        self.data = start
+        self._link = crc32c(start)
+        self._tensors = 0
+
+    def add(
+        self,
+        kind: int,
+        body: bytes,
+        *,
+        length: int | None = None,
+        checksum: int | None = None,
+        link: int | None = None,
+    ) -> None:
+        """Append a record. Later fields and records agree with any field that is given."""
+        tail = unsigned([len(body) if length is None else length], 3) + bytes([kind])
+        tail = struct.pack("<I", crc32c(tail + body) if checksum is None else checksum) + tail
+        if link is None:
+            link = crc32c(struct.pack("<QI", len(self.data), self._link) + tail)
+        self.data += struct.pack("<I", link) + tail + body
+        self._link = link
+        self._tensors += kind == ids.TENSOR
+
+    def end(self, *, tensors: int | None = None, offset: int | None = None) -> bytes:
+        """Append the end record and give the message."""
+        tensors = self._tensors if tensors is None else tensors
+        self.add(ids.END, varint(tensors) + varint(len(self.data) if offset is None else offset))
+        return self.data
+
+
+def message(records: Iterable[Record], structure: int = ids.SINGLE) -> bytes:
+    """Chain the records between a preamble and an end record."""
+    chain = Chain(preamble(structure))
+    for kind, body in records:
+        chain.add(kind, body)
+    return chain.end()
+
+
+def base_digest(tensors: Iterable[BaseTensor]) -> bytes:
+    """Give the body of a base record. The sort is stable, so a list keeps its order."""
+    digest = hashlib.sha256()
+    for name, dtype, shape, elements in sorted(tensors, key=lambda tensor: tensor[0]):
+        digest.update(unsigned([len(name)], 8) + name + bytes([dtype, len(shape)]))
+        digest.update(unsigned(shape, 8) + elements)
+    return digest.digest()
