@@ -1,0 +1,32 @@
+//! Allocation that refuses the message where `Vec` would abort the process.
+
+use crate::refusal::{Refusal, Result};
+
+/// The specification has no name for running out of memory, and this is the nearest.
+pub const EXHAUSTED: Refusal = Refusal::LimitBytes;
+
+pub fn reserved<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(capacity).map_err(|_| EXHAUSTED)?;
+    Ok(items)
+}
+
+pub fn filled<T: Clone>(value: T, length: usize) -> Result<Vec<T>> {
+    let mut items = reserved(length)?;
+    items.resize(length, value);
+    Ok(items)
+}
+
+pub fn copied<T: Clone>(source: &[T]) -> Result<Vec<T>> {
+    let mut items = reserved(source.len())?;
+    items.extend_from_slice(source);
+    Ok(items)
+}
+
+pub fn generated<T>(length: usize, mut item: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
+    let mut items = reserved(length)?;
+    for i in 0..length {
+        items.push(item(i)?);
+    }
+    Ok(items)
+}
