@@ -5,6 +5,7 @@ import zlib
 from .refusals import Refusal, require
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_STEP = 256
 
 
 def expand_deflate(payload: bytes, length: int) -> bytes:
@@ -31,11 +32,15 @@ def expand_zstd(payload: bytes, length: int) -> bytes:
         require(frame.content_size == length and frame.dict_id == 0, "payload")
         # Its one-shot call would accept a frame that declares size 0 without reading it.
         expander = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-        data = expander.decompress(payload)
+        # The expander has no cap on its output, so it is fed a little at a time.
+        data = bytearray()
+        for at in range(0, len(payload), _ZSTD_STEP):
+            require(not expander.eof and len(data) <= length, "payload")
+            data += expander.decompress(payload[at : at + _ZSTD_STEP])
     except zstandard.ZstdError:
         raise Refusal("payload") from None
     require(len(data) == length and expander.eof and not expander.unused_data, "payload")
-    return data
+    return bytes(data)
 
 
 EXPANDERS = {"zstd": expand_zstd, "deflate": expand_deflate}
