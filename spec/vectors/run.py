@@ -1,0 +1,218 @@
+"""Check a decoder against the conformance vectors. README.md describes the protocol."""
+
+import argparse
+import contextlib
+import json
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DIRECTORY = Path(__file__).resolve().parent
+BYTE_CODERS = ("zstd", "deflate")
+
+Reply = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Vector:
+    file: str
+    comment: str
+    message: bytes
+    base: bytes | None
+    limits: Mapping[str, int]
+    needs: tuple[str, ...]
+    expect: Reply
+
+    def request(self) -> str:
+        return request(self.message, self.base, self.limits)
+
+    def expected(self, without: Collection[str] = ()) -> Reply:
+        """Give the right reply from a decoder that lacks the coders in `without`."""
+        if any(coder in without for coder in self.needs):
+            return {"error": "unsupported", "refusal": "coder-missing"}
+        return self.expect
+
+
+def load(directory: Path = DIRECTORY) -> list[Vector]:
+    manifest = json.loads((directory / "manifest.json").read_text(encoding="utf-8"))
+    return [
+        Vector(
+            file=entry["file"],
+            comment=entry["comment"],
+            message=(directory / entry["file"]).read_bytes(),
+            base=(directory / entry["base"]).read_bytes() if "base" in entry else None,
+            limits=entry.get("limits", {}),
+            needs=tuple(entry.get("needs", ())),
+            expect=entry["expect"],
+        )
+        for entry in manifest["vectors"]
+    ]
+
+
+def request(
+    message: bytes, base: bytes | None = None, limits: Mapping[str, int] | None = None
+) -> str:
+    """Give a request line, without its newline."""
+    words = [f"message={message.hex()}"]
+    if base is not None:
+        words.append(f"base={base.hex()}")
+    return " ".join(words + [f"{name}={value}" for name, value in (limits or {}).items()])
+
+
+def compare(expected: Reply, reply: Reply, *, refusals: bool = False) -> str | None:
+    """Say how a reply is wrong, or give None. Keys that `expected` lacks are ignored."""
+    if "error" in expected or "error" in reply:
+        keys = ("error", "refusal") if refusals else ("error",)
+        if all(expected.get(key) == reply.get(key) for key in keys):
+            return None
+        return f"expected {_outcome(expected)}, got {_outcome(reply)}"
+    return _difference(expected, reply, "reply")
+
+
+def _outcome(reply: Reply) -> str:
+    return f"{reply['error']} ({reply.get('refusal')})" if "error" in reply else "no error"
+
+
+def _difference(expected: object, got: object, path: str) -> str | None:
+    if isinstance(expected, dict) and isinstance(got, dict):
+        found = (
+            _difference(value, got[key], f"{path}.{key}") if key in got else f"{path} lacks {key}"
+            for key, value in expected.items()
+        )
+        return next(filter(None, found), None)
+    if isinstance(expected, list) and isinstance(got, list) and len(expected) == len(got):
+        found = (_difference(value, got[i], f"{path}[{i}]") for i, value in enumerate(expected))
+        return next(filter(None, found), None)
+    if expected == got:
+        return None
+    if isinstance(expected, str) and isinstance(got, str) and path.endswith(".data"):
+        starts = range(0, max(len(expected), len(got)), 2)
+        at = next(i for i in starts if expected[i : i + 2] != got[i : i + 2])
+        path, expected, got = f"{path} from byte {at // 2}", expected[at:][:32], got[at:][:32]
+    return f"{path}: expected {expected!r:.80}, got {got!r:.80}"
+
+
+class DecoderError(Exception):
+    """The decoder stopped, hung, or replied with something other than a JSON object."""
+
+
+class Decoder:
+    """A command that speaks the protocol. After a `DecoderError`, the next request restarts it."""
+
+    def __init__(self, command: Sequence[str], timeout: float = 10.0) -> None:
+        self._command = list(command)
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "Decoder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ask(self, request_line: str) -> Reply:
+        if self._process is None:
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
+        lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        # Pipes have no portable time limit, so a thread does the waiting.
+        arguments = (self._process, request_line, lines)
+        threading.Thread(target=_exchange, args=arguments, daemon=True).start()
+        try:
+            line = lines.get(timeout=self._timeout)
+        except queue.Empty:
+            # The thread may still be blocked on the pipes, and closing them would block as well.
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+            raise DecoderError(f"no reply within {self._timeout:g} s") from None
+        with contextlib.suppress(ValueError):
+            if isinstance(reply := json.loads(line), dict):
+                return reply
+        self.close()
+        raise DecoderError(f"not a JSON object: {line!r:.80}" if line else "the decoder stopped")
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=1)
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def _exchange(
+    process: "subprocess.Popen[bytes]", request_line: str, lines: "queue.SimpleQueue[bytes]"
+) -> None:
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        process.stdin.write(request_line.encode() + b"\n")
+        process.stdin.flush()
+        lines.put(process.stdout.readline())
+    except OSError:
+        lines.put(b"")
+
+
+def check(
+    ask: Callable[[str], Reply],
+    vectors: Iterable[Vector] | None = None,
+    *,
+    refusals: bool = False,
+    without: Collection[str] = (),
+) -> list[str]:
+    """Put the vectors (by default, all) to `ask`, and give one line for each that fails."""
+    failures = []
+    for vector in load() if vectors is None else vectors:
+        try:
+            fault = compare(vector.expected(without), ask(vector.request()), refusals=refusals)
+        except DecoderError as error:
+            fault = str(error)
+        if fault is not None:
+            failures.append(f"{vector.file}: {fault}")
+    return failures
+
+
+def _coders(text: str) -> list[str]:
+    names = text.split(",")
+    if not set(names) <= set(BYTE_CODERS):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(BYTE_CODERS)}")
+    return names
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s [options] -- COMMAND...")
+    parser.add_argument("--refusals", action="store_true", help="compare refusal names too")
+    parser.add_argument(
+        "--without", type=_coders, default=[], metavar="CODERS", help="coders it lacks, by commas"
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=10.0, metavar="SECONDS", help="for each reply (default 10)"
+    )
+    parser.add_argument("command", nargs="+", help="the decoder and its arguments")
+    options = parser.parse_args(argv)
+    vectors = load()
+    try:
+        with Decoder(options.command, options.timeout) as decoder:
+            failures = check(
+                decoder.ask, vectors, refusals=options.refusals, without=options.without
+            )
+    except OSError as error:
+        parser.error(f"cannot run the decoder: {error}")
+    for failure in failures:
+        print(f"FAIL {failure}")
+    print(f"{len(vectors) - len(failures)} of {len(vectors)} vectors pass")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
