@@ -1,0 +1,125 @@
+"""gradwire: a versioned binary wire format for gradients and model updates.
+
+data = gradwire.encode(tensors, "budget(bits=1)")
+back = gradwire.decode(data)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._kernels import simd_level
+from .coders.registry import Coder, register_coder
+from .decoding import decode, verify
+from .errors import (
+    BudgetError,
+    CodecError,
+    CorruptError,
+    DecodeError,
+    GradwireError,
+    InputError,
+    LimitError,
+    MismatchError,
+    NonFiniteError,
+    TruncatedError,
+    UnsupportedError,
+)
+from .incremental import Decoder
+from .reading import Reader, load
+from .sparse import Sparse
+from .wire.limits import Limits
+
+if TYPE_CHECKING:
+    from .accumulator import Accumulator
+    from .encoder import Encoder, Pending
+    from .encoder_state import Stats, Totals
+    from .encoding import encode
+    from .inspection import Field, LayerInfo, MessageInfo, TensorInfo, annotate, inspect
+    from .methods.catalog import catalog
+    from .methods.codec import Codec
+    from .methods.job import Context
+    from .methods.registry import register_method
+    from .methods.rules import CodecLike
+    from .methods.stage import Quantizer, Selector
+    from .salvaging import PartialTensor, Salvaged, salvage
+    from .writing import Writer, save
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that a program that only decodes never imports a method.
+_LATER = {
+    "accumulator": ("Accumulator",),
+    "encoder": ("Encoder", "Pending"),
+    "encoder_state": ("Stats", "Totals"),
+    "encoding": ("encode",),
+    "inspection": ("Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"),
+    "methods.catalog": ("catalog",),
+    "methods.codec": ("Codec",),
+    "methods.job": ("Context",),
+    "methods.registry": ("register_method",),
+    "methods.rules": ("CodecLike",),
+    "methods.stage": ("Quantizer", "Selector"),
+    "salvaging": ("PartialTensor", "Salvaged", "salvage"),
+    "writing": ("Writer", "save"),
+}
+
+__all__ = [
+    "Accumulator",
+    "BudgetError",
+    "Codec",
+    "CodecError",
+    "CodecLike",
+    "Coder",
+    "Context",
+    "CorruptError",
+    "DecodeError",
+    "Decoder",
+    "Encoder",
+    "Field",
+    "GradwireError",
+    "InputError",
+    "LayerInfo",
+    "LimitError",
+    "Limits",
+    "MessageInfo",
+    "MismatchError",
+    "NonFiniteError",
+    "PartialTensor",
+    "Pending",
+    "Quantizer",
+    "Reader",
+    "Salvaged",
+    "Selector",
+    "Sparse",
+    "Stats",
+    "TensorInfo",
+    "Totals",
+    "TruncatedError",
+    "UnsupportedError",
+    "Writer",
+    "annotate",
+    "catalog",
+    "decode",
+    "encode",
+    "inspect",
+    "load",
+    "register_coder",
+    "register_method",
+    "salvage",
+    "save",
+    "simd_level",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LATER.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
+                return value
+        if name in ("torch", "flower"):
+            return import_module(f".{name}", __name__)
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

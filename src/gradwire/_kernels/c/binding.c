@@ -1,0 +1,87 @@
+/* The Python module. One function serves every kernel: it turns arguments into gw_args as
+ * kernels.def says, and runs the kernel at the chosen level.
+ */
+#include <Python.h>
+
+#include "dispatch.h"
+#include "tables.h"
+
+/* Work on fewer bytes than this is over before another thread could take the GIL. */
+enum { RELEASE_BYTES = 4096 };
+
+static int level;
+
+static PyObject *call(PyObject *index, PyObject *const *given, Py_ssize_t count) {
+    const gw_entry *entry = gw_kernels + PyLong_AsSize_t(index);
+    if ((size_t)count != strlen(entry->arguments))
+        return PyErr_Format(PyExc_TypeError, "%s takes arguments %s", entry->name, entry->arguments);
+    gw_arg a[GW_MAX_ARGS];
+    Py_buffer views[GW_MAX_ARGS];
+    Py_ssize_t held = 0, bytes = 0;
+    PyObject *result = NULL;
+    for (Py_ssize_t k = 0; k < count; k++) {
+        char kind = entry->arguments[k];
+        if (kind == 'i') {
+            a[k].i = PyLong_AsUnsignedLongLongMask(given[k]);
+            if (a[k].i == (uint64_t)-1 && PyErr_Occurred()) goto done;
+        } else if (kind == 'f') {
+            a[k].f = PyFloat_AsDouble(given[k]);
+            if (a[k].f == -1 && PyErr_Occurred()) goto done;
+        } else {
+            Py_buffer *view = views + held;
+            if (PyObject_GetBuffer(given[k], view, kind == 'w' ? PyBUF_WRITABLE : PyBUF_SIMPLE))
+                goto done;
+            held++;
+            a[k].data = view->buf;
+            a[k].item = (size_t)MAX(view->itemsize, 1);
+            a[k].n = (size_t)view->len / a[k].item;
+            bytes += view->len;
+        }
+    }
+    gw_kernel kernel = entry->at_level[level];
+    PyThreadState *thread = bytes >= RELEASE_BYTES ? PyEval_SaveThread() : NULL;
+    int64_t status = gw_run(kernel, a);
+    if (thread) PyEval_RestoreThread(thread);
+    result = status == GW_MISUSE
+                 ? PyErr_Format(PyExc_ValueError, "the buffers given to %s do not fit", entry->name)
+                 : PyLong_FromLongLong(status);
+done:
+    while (held) PyBuffer_Release(views + --held);
+    return result;
+}
+
+static PyObject *use_level(PyObject *module, PyObject *wanted) {
+    (void)module;
+    long number = PyLong_AsLong(wanted);
+    if (number == -1 && PyErr_Occurred()) return NULL;
+    if (number < 0 || number > gw_best_level())
+        return PyErr_Format(PyExc_ValueError, "this CPU has no SIMD level %ld", number);
+    level = (int)number;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"use_level", use_level, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+
+static PyMethodDef kernel_functions[] = {
+#define X(name, arguments) {#name, (PyCFunction)(void (*)(void))call, METH_FASTCALL, NULL},
+#include "kernels.def"
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    gw_fill_tables();
+    level = gw_best_level();
+    PyObject *module = PyModule_Create(&definition);
+    int failed = !module || PyModule_AddIntConstant(module, "BEST_LEVEL", level);
+    for (size_t k = 0; !failed && k < gw_kernel_count; k++) {
+        PyObject *index = PyLong_FromSize_t(k);
+        PyObject *function = index ? PyCFunction_New(kernel_functions + k, index) : NULL;
+        failed = PyModule_AddObjectRef(module, gw_kernels[k].name, function);
+        Py_XDECREF(index);
+        Py_XDECREF(function);
+    }
+    if (failed) Py_CLEAR(module);
+    return module;
+}

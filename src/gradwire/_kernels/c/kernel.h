@@ -1,0 +1,125 @@
+/* The calling convention, and the helpers that every kernel shares.
+ *
+ * Each kernel file is compiled once for each SIMD level, and every level gives the same bytes. A
+ * kernel gets whole buffers with their sizes, checks that they fit together, allocates nothing, and
+ * stays inside them whatever they hold, even if another thread is changing them.
+ */
+#ifndef GW_KERNEL_H
+#define GW_KERNEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "gradwire's kernels need a little-endian machine"
+#endif
+
+#if defined(GW_AVX2)
+#include <immintrin.h>
+#endif
+
+#if defined(GW_AVX512)
+#define VECTOR_BYTES 64
+#elif defined(GW_AVX2)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+typedef struct {
+    void *data;  /* a buffer of `n` items of `item` bytes... */
+    size_t n;
+    size_t item;
+    uint64_t i; /* ...or an integer... */
+    double f;   /* ...or a float, as kernels.def says */
+} gw_arg;
+
+typedef int64_t (*gw_kernel)(const gw_arg *a);
+
+/* Negative results. All but the first are refusals of the spec, which Python names and raises. */
+enum {
+    GW_MISUSE = -1, /* the buffers do not fit together: a fault of the caller, not of a message */
+    GW_NOT_FINITE = -2,
+    GW_BITS = -3,
+    GW_SYMBOL = -4,
+    GW_RANS_TABLE = -5,
+    GW_RANS_STATE = -6,
+    GW_RANS_WORDS = -7,
+    GW_POSITIONS = -8,
+    GW_TABLE_CODE = -9,
+};
+
+#define JOIN_(a, b) a##_##b
+#define JOIN(a, b) JOIN_(a, b)
+#define KERNEL(name) int64_t JOIN(JOIN(gw, name), GW_LEVEL)(const gw_arg *a)
+#define INLINE static inline __attribute__((always_inline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define REQUIRE(condition)                                                                         \
+    do {                                                                                           \
+        if (!LIKELY(condition)) return GW_MISUSE;                                                  \
+    } while (0)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#define NO_OVERLAP
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_OVERLAP _Pragma("GCC ivdep")
+#endif
+
+/* Calls `f(size, ...)` with a constant size, so that each gets its own vectorized loop. */
+#define BY_SIZE(item, f, ...)                                                                      \
+    ((item) == 1   ? f(1, __VA_ARGS__)                                                             \
+     : (item) == 2 ? f(2, __VA_ARGS__)                                                             \
+     : (item) == 4 ? f(4, __VA_ARGS__)                                                             \
+     : (item) == 8 ? f(8, __VA_ARGS__)                                                             \
+                   : GW_MISUSE)
+
+/* Calls the instance that each_real.h made for the working type of `item` bytes. */
+#define BY_REAL(item, f) ((item) == 4 ? f##_f32(a) : (item) == 8 ? f##_f64(a) : GW_MISUSE)
+
+/* Symbols may lie anywhere in a message, so they are read without regard to alignment. */
+typedef uint16_t loose16 __attribute__((aligned(1), may_alias));
+typedef uint32_t loose32 __attribute__((aligned(1), may_alias));
+typedef uint64_t loose64 __attribute__((aligned(1), may_alias));
+
+INLINE uint64_t load(int size, const void *p, size_t i) {
+    if (size == 1) return ((const uint8_t *)p)[i];
+    if (size == 2) return ((const loose16 *)p)[i];
+    if (size == 4) return ((const loose32 *)p)[i];
+    return ((const loose64 *)p)[i];
+}
+
+INLINE void store(int size, void *p, size_t i, uint64_t value) {
+    if (size == 1) ((uint8_t *)p)[i] = (uint8_t)value;
+    if (size == 2) ((loose16 *)p)[i] = (uint16_t)value;
+    if (size == 4) ((loose32 *)p)[i] = (uint32_t)value;
+    if (size == 8) ((loose64 *)p)[i] = value;
+}
+
+INLINE size_t bytes_of(gw_arg buffer) { return buffer.n * buffer.item; }
+INLINE unsigned bitlen(uint64_t v) { return v ? 64 - (unsigned)__builtin_clzll(v) : 0; }
+INLINE uint64_t low_bits(unsigned count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+INLINE int32_t unzigzag32(uint32_t v) { return (int32_t)((v >> 1) ^ (0u - (v & 1))); }
+INLINE int64_t unzigzag64(uint64_t v) { return (int64_t)((v >> 1) ^ (0ull - (v & 1))); }
+
+/* Asks for memory that a later pass will read. The address may lie past the buffer. */
+INLINE void prefetch(const void *p, size_t ahead, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)p + ahead + at), 0, 2);
+}
+
+/* 32 random bits for value `i` of a draw. Rounding needs no generator of the spec's, only one that
+ * vectorizes and gives the same bits at every level. */
+INLINE uint32_t noise(uint64_t key, uint32_t i) {
+    uint32_t x = (i + (uint32_t)key) * 0x9E3779B1u;
+    x = (x ^ (x >> 16) ^ (uint32_t)(key >> 32)) * 0x85EBCA6Bu;
+    x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+    return x ^ (x >> 16);
+}
+
+#endif

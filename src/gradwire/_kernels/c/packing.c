@@ -1,0 +1,66 @@
+/* The `none` coder: symbols of a fixed width, packed into a bit string. */
+#include "bit_string.h"
+
+INLINE int64_t width_of(int size, const void *symbols, size_t n) {
+    /* Or-ing whole words and folding them afterwards serves every size with one loop. */
+    uint64_t all = 0;
+    size_t words = n * size / 8;
+    for (size_t i = 0; i < words; i++) all |= load(8, symbols, i);
+    for (int half = 32; half >= 8 * size; half /= 2) all = (all >> half) | (all & low_bits(half));
+    for (size_t i = words * 8 / size; i < n; i++) all |= load(size, symbols, i);
+    return bitlen(all);
+}
+
+/* symbol_width(symbols) -> the bits in the largest */
+KERNEL(symbol_width) { return BY_SIZE(a[0].item, width_of, a[0].data, a[0].n); }
+
+/* Eight one-byte symbols close up, or spread out, by pairs, then fours, then eights. */
+INLINE uint64_t squeeze(uint64_t x, unsigned width) {
+    x = (x & 0x00FF00FF00FF00FF) | (x & 0xFF00FF00FF00FF00) >> (8 - width);
+    x = (x & 0x0000FFFF0000FFFF) | (x & 0xFFFF0000FFFF0000) >> (16 - 2 * width);
+    return (x & 0xFFFFFFFF) | (x >> 32) << 4 * width;
+}
+
+INLINE uint64_t spread(uint64_t x, unsigned width) {
+    uint64_t fours = low_bits(4 * width), pairs = low_bits(2 * width) * 0x100000001;
+    uint64_t ones = low_bits(width) * 0x1000100010001;
+    x = (x & fours) | (x >> 4 * width & fours) << 32;
+    x = (x & pairs) | (x >> 2 * width & pairs) << 16;
+    return (x & ones) | (x >> width & ones) << 8;
+}
+
+INLINE int64_t pack(int size, const void *symbols, size_t n, unsigned width, bit_writer w) {
+    size_t i = 0;
+#if defined(GW_AVX2)
+    for (; size == 1 && width == 1 && i + 32 <= n && w.at + 8 <= w.size; i += 32, w.at += 4) {
+        __m256i bytes = _mm256_loadu_si256((const void *)((const uint8_t *)symbols + i));
+        store(4, w.data + w.at, 0, (uint32_t)_mm256_movemask_epi8(_mm256_slli_epi16(bytes, 7)));
+    }
+#endif
+    for (; size == 1 && i + 8 <= n && w.at + 8 <= w.size; i += 8, w.at += width)
+        store(8, w.data + w.at, 0, squeeze(load(8, symbols, i / 8), width));
+    for (; i < n; i++) write_bits(&w, load(size, symbols, i), width);
+    return bytes_written(&w);
+}
+
+/* pack(symbols, width, out) -> bytes written */
+KERNEL(pack) {
+    REQUIRE(a[1].i <= 8 * a[0].item);
+    bit_writer w = {.data = a[2].data, .size = bytes_of(a[2])};
+    return BY_SIZE(a[0].item, pack, a[0].data, a[0].n, (unsigned)a[1].i, w);
+}
+
+INLINE int64_t unpack(int size, bit_reader r, unsigned width, void *symbols, size_t n) {
+    size_t i = 0;
+    for (; size == 1 && i + 8 <= n && r.at / 8 + 8 <= r.size; i += 8, r.at += 8 * width)
+        store(8, symbols, i / 8, spread(load(8, r.data + r.at / 8, 0), width));
+    for (; i < n; i++) store(size, symbols, i, read_bits(&r, width));
+    return used_up(&r) ? 0 : GW_BITS;
+}
+
+/* unpack(data, width, symbols) */
+KERNEL(unpack) {
+    REQUIRE(a[1].i <= 8 * a[2].item);
+    bit_reader r = {a[0].data, bytes_of(a[0]), 0};
+    return BY_SIZE(a[2].item, unpack, r, (unsigned)a[1].i, a[2].data, a[2].n);
+}

@@ -1,0 +1,268 @@
+/* The rANS decoder. A cell of its table, one for each slot, is
+ * token | (slot - cumulative frequency) << 8 | (frequency - 1) << 20.
+ * The minus one lets a lone token own all 4096 slots.
+ */
+#include "rans.h"
+
+/* A chunk reads at most one word a symbol, and a vector load looks this much further. */
+enum { LOOKAHEAD = 16 };
+
+typedef struct {
+    uint32_t states[MAX_LANES];
+    const uint32_t *cells;
+    const uint8_t *words;
+    unsigned lanes, resolution;
+} decoder;
+
+typedef struct {
+    uint16_t freq[TOKENS];
+    unsigned resolution, first, last;
+} table;
+
+static int read_table(bit_reader *r, token_form form, unsigned width, table *t) {
+    t->resolution = (unsigned)read_short(r, 4);
+    t->first = (unsigned)read_short(r, 8);
+    t->last = (unsigned)read_short(r, 8);
+    if (overran(r)) return GW_BITS;
+    if (t->resolution > MAX_RESOLUTION || t->last < t->first) return GW_RANS_TABLE;
+    if (bitlen(token_top(form, t->last)) + token_extra(form, t->last) > width) return GW_RANS_TABLE;
+    uint32_t left = 1u << t->resolution, previous = left / 8;
+    for (unsigned token = t->first; token < t->last; token++) {
+        unsigned order = MAX(bitlen(previous), 1) - 1;
+        unsigned zeros = (unsigned)__builtin_ctzll(peek(r) | 1 << 13);
+        r->at += MIN(zeros + 1, 13);
+        if (zeros > 12) return overran(r) ? GW_BITS : GW_RANS_TABLE;
+        previous = (((1u << zeros) - 1) << order) + (uint32_t)read_short(r, zeros + order);
+        if (overran(r)) return GW_BITS;
+        if (previous >= left) return GW_RANS_TABLE;
+        t->freq[token] = (uint16_t)previous;
+        left -= previous;
+    }
+    t->freq[t->last] = (uint16_t)left;
+    return 0;
+}
+
+static void fill_cells(const table *t, unsigned resolution, uint32_t *cells) {
+    for (unsigned token = t->first; token <= t->last; token++) {
+        uint32_t freq = (uint32_t)t->freq[token] << (resolution - t->resolution);
+        for (uint32_t i = 0; i < freq; i++) cells[i] = token | i << 8 | (freq - 1) << 20;
+        cells += freq;
+    }
+}
+
+INLINE uint32_t pop(uint32_t x, const uint32_t *cells, unsigned resolution, const uint8_t **words,
+                    uint8_t *token) {
+    uint32_t cell = cells[x & ((1u << resolution) - 1)];
+    *token = (uint8_t)cell;
+    x = ((cell >> 20) + 1) * (x >> resolution) + (cell >> 8 & 4095);
+    /* Arithmetic, not a branch: whether a word is needed is as random as the data. */
+    uint32_t need = x < STATE_FLOOR, next = (uint32_t)load(2, *words, 0) & (0u - need);
+    *words += 2 * need;
+    return x << 16 * need | next;
+}
+
+/* Each rounds_* decodes whole rounds of `n` symbols; `tables` is NULL without contexts. */
+INLINE void rounds_scalar(const unsigned lanes, decoder *d, const uint8_t *tables, size_t n,
+                          uint8_t *tokens) {
+    uint32_t x[MAX_LANES];
+    const uint8_t *words = d->words;
+    const uint32_t *cells = d->cells;
+    const unsigned resolution = d->resolution;
+    for (unsigned lane = 0; lane < lanes; lane++) x[lane] = d->states[lane];
+    for (size_t i = 0; i < n; i += lanes) {
+        for (unsigned lane = 0; lane < lanes; lane++) {
+            size_t start = tables ? (size_t)tables[i + lane] << resolution : 0;
+            x[lane] = pop(x[lane], cells + start, resolution, &words, tokens + i + lane);
+        }
+    }
+    for (unsigned lane = 0; lane < lanes; lane++) d->states[lane] = x[lane];
+    d->words = words;
+}
+
+#if defined(GW_AVX2)
+INLINE void rounds_avx2(const unsigned vectors, decoder *d, const uint8_t *tables, size_t n,
+                        uint8_t *tokens) {
+    __m256i states[MAX_LANES / 8];
+    const uint8_t *words = d->words;
+    const int *cells = (const int *)d->cells;
+    const __m256i shift = _mm256_set1_epi32((int)d->resolution);
+    const __m256i slots = _mm256_set1_epi32((1 << d->resolution) - 1);
+    memcpy(states, d->states, 32 * vectors);
+    for (size_t i = 0; i < n; i += 8 * vectors) {
+        for (unsigned v = 0; v < vectors; v++) {
+            __m256i x = states[v], index = _mm256_and_si256(x, slots);
+            if (tables) {
+                __m128i bytes = _mm_loadl_epi64((const void *)(tables + i + 8 * v));
+                index = _mm256_or_si256(index, _mm256_sllv_epi32(_mm256_cvtepu8_epi32(bytes), shift));
+            }
+            __m256i cell = _mm256_i32gather_epi32(cells, index, 4);
+            __m256i q = _mm256_srlv_epi32(x, shift);
+            __m256i r = _mm256_and_si256(_mm256_srli_epi32(cell, 8), _mm256_set1_epi32(4095));
+            x = _mm256_add_epi32(_mm256_mullo_epi32(q, _mm256_srli_epi32(cell, 20)),
+                                 _mm256_add_epi32(q, r));
+            __m256i need = _mm256_cmpeq_epi32(_mm256_srli_epi32(x, 16), _mm256_setzero_si256());
+            unsigned mask = (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(need));
+            __m256i next = _mm256_permutevar8x32_epi32(
+                _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)words)),
+                _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)gw_bit_ranks[mask])));
+            states[v] = _mm256_blendv_epi8(x, _mm256_or_si256(_mm256_slli_epi32(x, 16), next), need);
+            words += 2 * __builtin_popcount(mask);
+            __m256i low = _mm256_shuffle_epi8(cell, _mm256_set1_epi32(0x0C080400));
+            _mm_storel_epi64((void *)(tokens + i + 8 * v),
+                             _mm_unpacklo_epi32(_mm256_castsi256_si128(low),
+                                                _mm256_extracti128_si256(low, 1)));
+        }
+    }
+    memcpy(d->states, states, 32 * vectors);
+    d->words = words;
+}
+#endif
+
+#if defined(GW_AVX512)
+INLINE void rounds_avx512(const unsigned vectors, decoder *d, const uint8_t *tables, size_t n,
+                          uint8_t *tokens) {
+    __m512i states[MAX_LANES / 16];
+    const uint8_t *words = d->words;
+    const uint32_t *cells = d->cells;
+    const __m512i shift = _mm512_set1_epi32((int)d->resolution);
+    const __m512i slots = _mm512_set1_epi32((1 << d->resolution) - 1);
+    for (unsigned v = 0; v < vectors; v++) states[v] = _mm512_loadu_si512(d->states + 16 * v);
+    for (size_t i = 0; i < n; i += 16 * vectors) {
+        UNROLL for (unsigned v = 0; v < vectors; v++) {
+            __m512i x = states[v], index = _mm512_and_si512(x, slots);
+            if (tables) {
+                __m128i bytes = _mm_loadu_si128((const void *)(tables + i + 16 * v));
+                index = _mm512_or_si512(index, _mm512_sllv_epi32(_mm512_cvtepu8_epi32(bytes), shift));
+            }
+            __m512i cell = _mm512_i32gather_epi32(index, cells, 4);
+            __m512i q = _mm512_srlv_epi32(x, shift);
+            __m512i r = _mm512_and_si512(_mm512_srli_epi32(cell, 8), _mm512_set1_epi32(4095));
+            x = _mm512_add_epi32(_mm512_mullo_epi32(q, _mm512_srli_epi32(cell, 20)),
+                                 _mm512_add_epi32(q, r));
+            __mmask16 need = _mm512_cmplt_epu32_mask(x, _mm512_set1_epi32(STATE_FLOOR));
+            __m512i next = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)words));
+            states[v] = _mm512_mask_or_epi32(x, need, _mm512_slli_epi32(x, 16),
+                                             _mm512_maskz_expand_epi32(need, next));
+            words += 2 * __builtin_popcount(need);
+            _mm_storeu_si128((void *)(tokens + i + 16 * v), _mm512_cvtepi32_epi8(cell));
+        }
+    }
+    for (unsigned v = 0; v < vectors; v++) _mm512_storeu_si512(d->states + 16 * v, states[v]);
+    d->words = words;
+}
+#endif
+
+INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens) {
+    const unsigned lanes = d->lanes;
+    if (lanes == 1) rounds_scalar(1, d, tables, n, tokens);
+    if (lanes == 2) rounds_scalar(2, d, tables, n, tokens);
+    if (lanes == 4) rounds_scalar(4, d, tables, n, tokens);
+#if defined(GW_AVX512)
+    if (lanes == 8) rounds_avx2(1, d, tables, n, tokens);
+    if (lanes == 16) rounds_avx512(1, d, tables, n, tokens);
+    if (lanes == 32) rounds_avx512(2, d, tables, n, tokens);
+    if (lanes == 64) rounds_avx512(4, d, tables, n, tokens);
+    if (lanes == 128) rounds_avx512(8, d, tables, n, tokens);
+#elif defined(GW_AVX2)
+    if (lanes >= 8) rounds_avx2(lanes / 8, d, tables, n, tokens);
+#else
+    if (lanes >= 8) rounds_scalar(lanes, d, tables, n, tokens);
+#endif
+}
+
+static void decode_tokens(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens) {
+    size_t whole = n - n % d->lanes;
+    if (tables) {
+        rounds(d, tables, whole, tokens);
+    } else {
+        rounds(d, NULL, whole, tokens);
+    }
+    for (size_t i = whole; i < n; i++) {
+        const uint32_t *cells = d->cells + (tables ? (size_t)tables[i] << d->resolution : 0);
+        d->states[i - whole] = pop(d->states[i - whole], cells, d->resolution, &d->words, tokens + i);
+    }
+}
+
+/* Most tokens are their symbols, so all are copied and the few with extra bits are then mended. */
+INLINE int64_t expand(int size, const uint8_t *restrict tokens, size_t n, token_form form,
+                      bool any_extra, bit_reader *side, void *restrict symbols) {
+    bit_reader r = *side;
+    if (!form.shift) {
+        for (size_t i = 0; i < n; i++) store(size, symbols, i, tokens[i]);
+    }
+    for (size_t from = 0; any_extra && from < n; from += 64) {
+        uint64_t mask = tokens_at_least(tokens + from, MIN(n - from, 64), first_with_extra(form));
+        for (; mask; mask &= mask - 1) {
+            size_t i = from + (size_t)__builtin_ctzll(mask);
+            unsigned extra = token_extra(form, tokens[i]);
+            uint64_t top = (uint64_t)token_top(form, tokens[i]) << (extra & 63);
+            store(size, symbols, i, top | read_bits(&r, extra));
+        }
+    }
+    *side = r;
+    return 0;
+}
+
+/* rans_decode(side, states and words, lanes, width, mantissa, shift,
+ *             row classes, column classes, tables, floor, scratch, symbols)
+ * With more than one table, `scratch` has 4096 cells for each. */
+KERNEL(rans_decode) {
+    size_t lanes = a[2].i, n = a[11].n, item = a[11].item;
+    contexts c;
+    REQUIRE(lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
+    REQUIRE(bytes_of(a[1]) >= 4 * lanes && bytes_of(a[1]) % 2 == 0);
+    REQUIRE(a[3].i <= 8 * item && item <= 8 && a[4].i <= 7 && a[5].i <= a[3].i);
+    REQUIRE(read_contexts(a + 6, n, &c));
+    REQUIRE(c.tables == 1 || (a[10].item == 4 && a[10].n >= a[8].i << MAX_RESOLUTION));
+    token_form form = {(unsigned)a[4].i, (unsigned)a[5].i};
+    bit_reader side = {a[0].data, bytes_of(a[0]), 0};
+
+    uint32_t one_table[1 << MAX_RESOLUTION], *cells = c.tables == 1 ? one_table : a[10].data;
+    decoder d;
+    d.cells = cells;
+    d.words = (const uint8_t *)a[1].data + 4 * lanes;
+    d.lanes = (unsigned)lanes;
+    d.resolution = 0;
+    table read[MAX_TABLES];
+    bool any_extra = false;
+    for (int t = 0; t < c.tables; t++) {
+        int status = read_table(&side, form, (unsigned)a[3].i, read + t);
+        if (status) return status;
+        d.resolution = MAX(d.resolution, read[t].resolution);
+        any_extra |= read[t].last >= first_with_extra(form);
+    }
+    for (int t = 0; t < c.tables; t++) fill_cells(read + t, d.resolution, cells + (t << d.resolution));
+    memcpy(d.states, a[1].data, 4 * lanes);
+    for (size_t lane = 0; lane < lanes; lane++)
+        if (d.states[lane] < STATE_FLOOR) return GW_RANS_STATE;
+
+    /* The inner loops check no bounds: the last words move to a buffer with a chunk to spare. */
+    uint8_t tail[4 * (CHUNK + LOOKAHEAD)];
+    const uint8_t *end = (const uint8_t *)a[1].data + bytes_of(a[1]);
+    const size_t reach = 2 * (MIN(n, CHUNK) + LOOKAHEAD);
+    bool in_tail = false;
+    for (size_t from = 0; from < n; from += CHUNK) {
+        uint8_t tables[CHUNK], tokens[CHUNK];
+        size_t run = MIN(n - from, CHUNK), left = (size_t)(end - d.words);
+        if (!in_tail && left < reach) {
+            memcpy(tail, d.words, left);
+            memset(tail + left, 0, reach);
+            d.words = tail;
+            end = tail + left;
+            in_tail = true;
+        }
+        if (c.tables > 1) pick_tables(&c, from, run, tables);
+        if (c.tables == 1 && read[0].first == read[0].last) {
+            memset(tokens, (int)read[0].last, run);
+        } else {
+            decode_tokens(&d, c.tables > 1 ? tables : NULL, run, tokens);
+        }
+        if (d.words > end) return GW_RANS_WORDS;
+        uint8_t *symbols = (uint8_t *)a[11].data + from * item;
+        REQUIRE(!BY_SIZE(item, expand, tokens, run, form, any_extra, &side, symbols));
+    }
+    if (d.words != end) return GW_RANS_WORDS;
+    for (size_t lane = 0; lane < lanes; lane++)
+        if (d.states[lane] != STATE_FLOOR) return GW_RANS_STATE;
+    return used_up(&side) ? 0 : GW_BITS;
+}

@@ -1,0 +1,189 @@
+/* The encoder's side of rANS before any coding: tokens, their counts, and tables fitted to them. */
+#include "rans.h"
+
+/* Equal neighbours would wait on each other's store, so four sets of counters take turns. */
+enum { SETS = 4 };
+
+INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width, token_form form,
+                        uint8_t *restrict tokens) {
+    const unsigned m = form.mantissa;
+    if (width > 24) {
+        for (size_t i = 0; i < n; i++) {
+            uint64_t v = load(size, symbols, i) >> form.shift;
+            unsigned e = MAX(bitlen(v), m + 1) - (m + 1);
+            tokens[i] = (uint8_t)((e << m) + (v >> e));
+        }
+        return 0;
+    }
+    /* A token is a tiny float, so converting to a real one finds it without counting zeros. */
+    for (size_t i = 0; i < n; i++) {
+        int32_t v = (int32_t)((uint32_t)load(size, symbols, i) >> form.shift);
+        float converted = (float)v;
+        uint32_t bits;
+        memcpy(&bits, &converted, sizeof bits);
+        tokens[i] = (uint8_t)(v < 1 << m ? (uint32_t)v : (bits >> (23 - m)) - ((126 + m) << m));
+    }
+    return 0;
+}
+
+/* rans_tokenize(symbols, width, mantissa, shift, tokens) */
+KERNEL(rans_tokenize) {
+    REQUIRE(a[1].i <= 64 && a[2].i <= 7 && a[3].i <= MIN(a[1].i, 63) && bytes_of(a[4]) == a[0].n);
+    token_form form = {(unsigned)a[2].i, (unsigned)a[3].i};
+    return BY_SIZE(a[0].item, tokenize, a[0].data, a[0].n, (unsigned)a[1].i, form, a[4].data);
+}
+
+/* rans_count(tokens, row classes, column classes, tables, floor, counts)
+ * `counts` has room for SETS sets of tables; the first set is the result. */
+KERNEL(rans_count) {
+    const uint8_t *tokens = a[0].data;
+    uint32_t *counts = a[5].data;
+    size_t n = bytes_of(a[0]);
+    contexts c;
+    REQUIRE(read_contexts(a + 1, n, &c) && a[5].item == 4);
+    /* The odd stride keeps the sets out of each other's cache sets. */
+    size_t size = (size_t)c.tables * TOKENS, stride = size + 16;
+    REQUIRE(a[5].n >= SETS * stride);
+    memset(counts, 0, SETS * stride * sizeof *counts);
+    uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
+    size_t i = 0;
+    for (; c.tables == 1 && i + 8 <= n; i += 8) {
+        UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][tokens[i + k]]++;
+    }
+    for (; c.tables == 1 && i < n; i++) counts[tokens[i]]++;
+    for (; i < n; i += CHUNK) {
+        uint8_t tables[CHUNK];
+        uint16_t cells[CHUNK];
+        size_t run = MIN(n - i, CHUNK), j = 0;
+        pick_tables(&c, i, run, tables);
+        for (size_t k = 0; k < run; k++) cells[k] = (uint16_t)(tables[k] << 8 | tokens[i + k]);
+        for (; j + 8 <= run; j += 8) {
+            UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][cells[j + k]]++;
+        }
+        for (; j < run; j++) counts[cells[j]]++;
+    }
+    for (size_t k = 0; k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
+    return 0;
+}
+
+INLINE float log2_of(uint32_t count) {
+    unsigned excess = MAX(bitlen(count), 12) - 12;
+    return gw_log2[count >> excess] + (float)excess;
+}
+
+/* rans_shift(counts of one-byte tokens) -> how many low bits are not worth their table entries */
+KERNEL(rans_shift) {
+    REQUIRE(a[0].item == 4 && a[0].n >= TOKENS);
+    uint32_t counts[TOKENS], total = 0;
+    memcpy(counts, a[0].data, sizeof counts);
+    for (int t = 0; t < TOKENS; t++) total += counts[t];
+    int best = 0;
+    float least = 0;
+    for (int shift = 0, size = TOKENS; size >= 4; shift++, size /= 2) {
+        float bits = (float)total * (float)shift;
+        int first = size, last = 0;
+        for (int t = 0; t < size; t++) {
+            if (!counts[t]) continue;
+            float length = log2_of(counts[t]);
+            bits += 2 + 0.7f * length - (float)counts[t] * length;
+            first = MIN(first, t);
+            last = t;
+        }
+        bits += (float)(last - first);
+        if (!shift || bits < least) best = shift, least = bits;
+        for (int t = 0; t < size / 2; t++) counts[t] = counts[2 * t] + counts[2 * t + 1];
+    }
+    return best;
+}
+
+typedef struct {
+    const uint32_t *counts;
+    int first, last, present;
+    uint64_t total;
+} histogram;
+
+static void normalize(const histogram *h, unsigned resolution, uint16_t *freq) {
+    /* Rare tokens get one slot each, and the others share what is left. */
+    int64_t slots = 1 << resolution, left = slots;
+    uint64_t common = h->total;
+    for (int t = h->first; t <= h->last; t++) {
+        bool rare = h->counts[t] && (uint64_t)h->counts[t] << resolution < h->total;
+        left -= rare;
+        common -= rare ? h->counts[t] : 0;
+    }
+    float factor = (float)left / (float)common;
+    for (int t = h->first; t <= h->last; t++) {
+        int share = (int)((float)h->counts[t] * factor + 0.5f);
+        freq[t] = (uint16_t)MAX(share, h->counts[t] != 0);
+        slots -= freq[t];
+    }
+    /* What rounding left over goes, a slot at a time, where it does most good or least harm. */
+    for (int step = slots > 0 ? 1 : -1; slots; slots -= step) {
+        int best = h->last;
+        float most = -1e30f;
+        for (int t = h->first; t <= h->last; t++) {
+            if (freq[t] + MIN(step, 0) <= 0) continue;
+            float gain = (float)step * (float)h->counts[t] / ((float)freq[t] + 0.5f * (float)step);
+            if (gain > most) most = gain, best = t;
+        }
+        freq[best] = (uint16_t)(freq[best] + step);
+    }
+}
+
+/* Bits for the table and the tokens together. */
+static double cost(const histogram *h, unsigned resolution, const uint16_t *freq) {
+    double bits = 20 + (double)h->total * resolution;
+    unsigned previous = (1u << resolution) / 8;
+    for (int t = h->first; t <= h->last; previous = freq[t++]) {
+        unsigned order = MAX(bitlen(previous), 1) - 1;
+        if (t < h->last) bits += 2 * bitlen((freq[t] >> order) + 1u) - 1 + order;
+        bits -= (double)h->counts[t] * gw_log2[MIN(freq[t], 4096)];
+    }
+    return bits;
+}
+
+/* rans_fit(counts, mantissa, shift, least resolution, most resolution, frequencies, resolutions)
+ *   -> bits for the tables, tokens and extra bits. At least one table has the least resolution. */
+KERNEL(rans_fit) {
+    size_t tables = bytes_of(a[6]);
+    REQUIRE(a[0].item == 4 && a[0].n >= tables * TOKENS && a[1].i <= 7 && a[2].i <= 64);
+    REQUIRE(a[3].i <= a[4].i && a[4].i >= 8 && a[4].i <= MAX_RESOLUTION);
+    REQUIRE(a[5].item == 2 && a[5].n == tables * TOKENS);
+    token_form form = {(unsigned)a[1].i, (unsigned)a[2].i};
+    uint8_t *resolutions = a[6].data;
+    unsigned reached = 0;
+    double total = 0;
+    for (size_t table = 0; table < tables; table++) {
+        uint16_t *freq = (uint16_t *)a[5].data + table * TOKENS, trial[TOKENS] = {0};
+        histogram h = {(const uint32_t *)a[0].data + table * TOKENS, TOKENS, 0, 0, 0};
+        for (int t = 0; t < TOKENS; t++) {
+            if (!h.counts[t]) continue;
+            h.first = MIN(h.first, t);
+            h.last = t;
+            h.present++;
+            h.total += h.counts[t];
+            total += (double)h.counts[t] * token_extra(form, (unsigned)t);
+        }
+        unsigned lowest = table + 1 == tables && reached < a[3].i ? (unsigned)a[3].i : 0;
+        double least = 20;
+        if (h.present <= 1) {
+            resolutions[table] = (uint8_t)lowest;
+            trial[h.last] = (uint16_t)(1 << lowest);
+            memcpy(freq, trial, sizeof trial);
+        } else {
+            lowest = MAX(lowest, bitlen((unsigned)h.present - 1));
+            unsigned highest = MAX(lowest, MIN((unsigned)a[4].i, bitlen(h.total) - 1));
+            for (unsigned resolution = highest; resolution >= lowest; resolution--) {
+                normalize(&h, resolution, trial);
+                double bits = cost(&h, resolution, trial);
+                if (resolution < highest && bits >= least) break;
+                least = bits;
+                resolutions[table] = (uint8_t)resolution;
+                memcpy(freq, trial, sizeof trial);
+            }
+        }
+        reached = MAX(reached, resolutions[table]);
+        total += least;
+    }
+    return (int64_t)total + 1;
+}

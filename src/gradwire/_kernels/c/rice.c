@@ -1,0 +1,95 @@
+/* The `rice` coder: a Golomb code with a power-of-two divisor and an escape. */
+#include "bit_string.h"
+
+enum { ESCAPE = 24 };
+
+INLINE uint64_t cost(int size, const void *symbols, size_t n, unsigned width, unsigned shift) {
+    uint64_t bits = 0;
+    for (size_t i = 0; i < n; i++) {
+        uint64_t zeros = load(size, symbols, i) >> shift;
+        bits += zeros < ESCAPE ? zeros + 1 + shift : ESCAPE + width;
+    }
+    return bits;
+}
+
+INLINE int64_t plan(int size, const void *symbols, size_t n, unsigned width) {
+    /* The mean bit length follows the bulk of the symbols, where the mean would follow outliers. */
+    size_t stride = n / 256 + 1, lengths = 0, taken = 0;
+    for (size_t i = 0; i < n; i += stride, taken++) lengths += bitlen(load(size, symbols, i));
+    unsigned guess = (unsigned)(lengths / taken);
+    uint64_t best = ~0ull;
+    for (unsigned shift = guess ? guess - 1 : 0; shift <= MIN(guess + 1, MIN(width, 63)); shift++) {
+        uint64_t bits = cost(size, symbols, n, width, shift);
+        best = MIN(best, bits << 8 | shift);
+    }
+    return (int64_t)best;
+}
+
+/* rice_plan(symbols, width) -> bits << 8 | shift, for the best shift */
+KERNEL(rice_plan) {
+    REQUIRE(a[0].n && a[1].i <= 64);
+    return BY_SIZE(a[0].item, plan, a[0].data, a[0].n, (unsigned)a[1].i);
+}
+
+INLINE int64_t encode(int size, const void *symbols, size_t n, unsigned width, unsigned shift,
+                      bit_writer w) {
+    for (size_t i = 0; i < n; i++) {
+        uint64_t symbol = load(size, symbols, i), zeros = symbol >> shift;
+        uint64_t low = symbol & ((1ull << shift) - 1);
+        if (LIKELY(zeros < ESCAPE && shift <= 32)) {
+            write_short(&w, (2 * low + 1) << zeros, (unsigned)zeros + 1 + shift);
+        } else if (zeros < ESCAPE) {
+            write_short(&w, 1ull << zeros, (unsigned)zeros + 1);
+            write_bits(&w, low, shift);
+        } else {
+            write_short(&w, 0, ESCAPE);
+            write_bits(&w, symbol, width);
+        }
+    }
+    return bytes_written(&w);
+}
+
+/* rice_encode(symbols, width, shift, out) -> bytes written */
+KERNEL(rice_encode) {
+    REQUIRE(a[1].i <= 64 && a[2].i < 64);
+    bit_writer w = {.data = a[3].data, .size = bytes_of(a[3])};
+    return BY_SIZE(a[0].item, encode, a[0].data, a[0].n, (unsigned)a[1].i, (unsigned)a[2].i, w);
+}
+
+INLINE int64_t decode(int size, bit_reader r, unsigned width, unsigned shift, void *symbols,
+                      size_t n) {
+    const uint64_t most_zeros = low_bits(width - shift), mask = low_bits(shift);
+    for (size_t i = 0; i < n;) {
+        /* Loading is the slowest link of the chain, so one load serves as many symbols as it can. */
+        uint64_t bits = peek(&r);
+        unsigned zeros = (unsigned)__builtin_ctzll(bits | 1u << ESCAPE), used = 0;
+        for (int k = 0; k < 4 && i < n; k++, i++) {
+            unsigned length = zeros + 1 + shift;
+            if (!LIKELY(zeros < ESCAPE && zeros <= most_zeros && used + length <= 56)) break;
+            store(size, symbols, i, (uint64_t)zeros << shift | (bits >> (zeros + 1) & mask));
+            bits >>= length;
+            used += length;
+            zeros = (unsigned)__builtin_ctzll(bits | 1u << ESCAPE);
+        }
+        r.at += used;
+        if (LIKELY(used)) continue;
+        if (zeros == ESCAPE) {
+            r.at += ESCAPE;
+            store(size, symbols, i++, read_bits(&r, width));
+        } else {
+            r.at += zeros + 1;
+            uint64_t low = read_bits(&r, shift);
+            if (zeros > most_zeros && !overran(&r)) return GW_SYMBOL;
+            store(size, symbols, i++, (uint64_t)zeros << (shift & 63) | low);
+        }
+        if (overran(&r)) return GW_BITS;
+    }
+    return used_up(&r) ? 0 : GW_BITS;
+}
+
+/* rice_decode(data, width, shift, symbols) */
+KERNEL(rice_decode) {
+    REQUIRE(a[1].i <= 8 * a[3].item && a[2].i <= a[1].i);
+    bit_reader r = {a[0].data, bytes_of(a[0]), 0};
+    return BY_SIZE(a[3].item, decode, r, (unsigned)a[1].i, (unsigned)a[2].i, a[3].data, a[3].n);
+}

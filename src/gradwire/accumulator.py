@@ -1,0 +1,190 @@
+"""`Accumulator`: the weighted sum of messages, straight from their bytes.
+
+A message is decoded and checked in full before any sum changes, and its sparse tensors stay sparse
+throughout. Arithmetic is one rounded product and one rounded sum a value, in the order of arrival.
+"""
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ._kernels import NOTHING, native
+from .arrays import pack
+from .building import Build
+from .decoding import parse
+from .dtypes import F32, F64, Array, Buffer, DType, narrow, widen
+from .errors import InputError, NonFiniteError
+from .expected import Expected
+from .frameworks import deliverer_for, deliverer_like
+from .layers.header import Key
+from .layers.parser import StoredTensor
+from .methods.statistics import largest, moments
+from .pool import thread_count
+from .sparse import Sparse
+from .values import LowRankBlock
+from .values.block import saturated
+from .wire.limits import Limits
+
+_AS_ARRAYS = deliverer_for("numpy")
+
+
+class _Sum:
+    """A float or complex tensor. Each real value is paired with the weight of those who sent it."""
+
+    def __init__(self, dtype: DType, size: int) -> None:
+        self.parts = 2 if dtype.numpy.kind == "c" else 1
+        self.pairs = np.zeros((size * self.parts, 2), F64 if dtype.size == 8 * self.parts else F32)
+        # No sum can exceed this, so overflow is foreseen without looking at the sums.
+        self.bound = 0.0
+
+
+def _spread_over_entries(tensor: StoredTensor) -> bool:
+    low_rank = any(isinstance(segment.block, LowRankBlock) for segment in tensor.segments)
+    return low_rank or tensor.header.transform is not None
+
+
+class Accumulator:
+    """Adds messages of any codecs that hold the tensors of `like`.
+
+    Floats are summed in float32, or float64 for float64 tensors and wherever float32 might
+    overflow. Integer and bool tensors are counters and flags, which no average suits: the result
+    is their elementwise maximum over the messages, whatever the weights. With `max_norm`, a message
+    whose floats have a greater 2-norm is scaled down to it first.
+    """
+
+    def __init__(
+        self,
+        like: Any,
+        *,
+        max_norm: float | None = None,
+        limits: Limits | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if max_norm is not None and not (isinstance(max_norm, Real) and max_norm > 0):
+            raise InputError(f"max_norm must be above 0, not {max_norm!r}")
+        self._expected, self._max_norm = Expected(like), max_norm
+        self._limits, self._threads = Expected.limits(limits), thread_count(threads)
+        self._deliverers = {key: deliverer_like(t) for key, t in self._expected.tensors.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        """Empties the accumulator."""
+        self.count, self.weight = 0, 0.0
+        self._sums = {
+            key: _Sum(dtype, math.prod(shape))
+            for key, (dtype, shape) in self._expected.forms.items()
+            if dtype.is_float or dtype.numpy.kind == "c"
+        }
+        self._maxima: dict[Key, Array] = {}
+        self._spread: Key | None = None
+
+    def add(self, data: Buffer, weight: float = 1.0) -> None:
+        """Raises, and changes nothing, if the message is damaged, mismatched or not finite."""
+        if not isinstance(weight, Real) or not 0 <= weight < math.inf:
+            raise InputError(f"weight must be finite and at least 0, not {weight!r}")
+        weight = float(weight)
+        floats: list[tuple[Key, Array, Array, float]] = []
+        maxima, spread = {}, self._spread
+        for tensor in parse(data, self._limits, "entries", self._expected)[1]:
+            key = tensor.key
+            if spread is None and _spread_over_entries(tensor):
+                spread = key
+            decoded = Build(tensor, None, key not in self._sums, self._threads).finish(_AS_ARRAYS)
+            if key in self._sums:
+                floats.append((key, *self._reals(key, decoded)))
+            else:
+                maxima[key] = np.asarray(np.maximum(self._maxima.get(key, decoded), decoded))
+        factor = weight * self._clipping([values for _, _, values, _ in floats])
+        staged = [self._stage(*one, factor, weight) for one in floats]
+        # Nothing below can fail.
+        for own, pairs, positions, values, bound in staged:
+            if values.size:
+                native.accumulate(values, positions, factor, weight, pairs)
+            own.pairs, own.bound = pairs, bound
+        self._maxima |= maxima
+        self.count, self.weight, self._spread = self.count + 1, self.weight + weight, spread
+
+    def sum(self) -> Any:
+        """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype."""
+        return self._results(
+            {key: own.pairs[:, 0].copy() for key, own in self._sums.items()}, False
+        )
+
+    def mean(self, over: str = "all") -> Any:
+        """The sum over the total weight, in the dtypes of `like`.
+
+        With `over="senders"`, each entry is divided by the weight of the messages in which it is
+        not zero. Transformed and low-rank layers touch every entry, so they are refused.
+        """
+        if over not in ("all", "senders"):
+            raise InputError(f"over must be 'all' or 'senders', not {over!r}")
+        if not self.weight:
+            raise InputError("there is no mean yet: no message with any weight has been added")
+        if over == "senders" and self._spread is not None:
+            why = "a transformed or low-rank layer has no senders for single entries"
+            raise InputError(f"mean(over='senders') cannot be taken: {why}").at(self._spread)
+        means = {}
+        for key, own in self._sums.items():
+            sums, weights = own.pairs.T
+            if over == "all":
+                means[key] = sums / self.weight
+            else:
+                weights = np.repeat(weights.reshape(-1, own.parts).max(1), own.parts)
+                means[key] = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
+        return self._results(means, True)
+
+    def _reals(self, key: Key, decoded: Any) -> tuple[Array, Array, float]:
+        """A tensor's positions, its values as reals, and the largest of their magnitudes."""
+        sparse = isinstance(decoded, Sparse)
+        positions, values = (
+            (decoded.indices, decoded.values) if sparse else (NOTHING, decoded.ravel())
+        )
+        if values.dtype.kind == "c":
+            values = values.view(values.real.dtype)
+            positions = (2 * positions[:, None] + np.arange(2)).ravel()
+        values = widen(values)
+        try:
+            return positions, values, largest(values)
+        except NonFiniteError:
+            raise NonFiniteError("the message holds NaN or infinity, and was not added").at(
+                key
+            ) from None
+
+    def _clipping(self, tensors: list[Array]) -> float:
+        if self._max_norm is None:
+            return 1.0
+        found = [moments(values) for values in tensors]
+        unit = max((one.unit for one in found), default=1.0)
+        norm = math.sqrt(
+            math.fsum(one.squares * (one.unit / unit) * (one.unit / unit) for one in found)
+        )
+        return min(1.0, self._max_norm / unit / norm) if norm else 1.0
+
+    def _stage(
+        self, key: Key, positions: Array, values: Array, top: float, factor: float, weight: float
+    ) -> tuple[_Sum, Array, Array, Array, float]:
+        own = self._sums[key]
+        pairs, bound = own.pairs, own.bound + factor * top
+        if not max(bound, self.weight + weight) < math.inf:
+            raise NonFiniteError("the sum could overflow float64, so nothing was added").at(key)
+        tiny = 0 < min(factor, weight) < 2.0**-60
+        if pairs.dtype == F32 and (tiny or max(bound, self.weight + weight) > 2.0**127):
+            pairs = pairs.astype(F64)
+        return own, pairs, positions, values.astype(pairs.dtype, copy=False), bound
+
+    def _results(self, reals: dict[Key, Array], as_like: bool) -> Any:
+        results = {}
+        for key, (dtype, shape) in self._expected.forms.items():
+            if key not in reals:
+                values = self._maxima[key].copy() if self.count else np.zeros(shape, dtype.numpy)
+            else:
+                values, parts = reals[key], self._sums[key].parts
+                if as_like:
+                    wide = F64 if dtype.size == 8 * parts else F32
+                    values = saturated(values, wide) if values.dtype != wide else values
+                    values = narrow(values, dtype)
+                values = values.view(f"c{2 * values.itemsize}") if parts == 2 else values
+            results[key] = self._deliverers[key](values.reshape(shape))
+        return pack(self._expected.structure, results)

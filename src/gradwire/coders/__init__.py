@@ -1,0 +1,1 @@
+"""Streams of unsigned integers, and the coders that store them."""

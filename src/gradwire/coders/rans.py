@@ -1,0 +1,129 @@
+"""The `rans` coder: static, interleaved rANS over tokens, with one table or one for each context."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels import NOTHING, native
+from ..dtypes import U8, U16, U32, Array, Buffer
+from ..wire.fields import Cursor, unassigned, varint
+from ..wire.refusals import checked
+from .rice import read_shift
+from .stored import SPARE, SYMBOL_TYPES, Stored, Symbols, symbols_of
+
+RANS, RANS_WITH_CONTEXTS = 2, 3
+TOKENS = 256
+MAX_TABLES = 32
+MAX_RESOLUTION = 12
+
+# The vector encoder needs this resolution, and a stream long enough for it can afford the table.
+_VECTOR_RESOLUTION = 10
+# Past this many symbols a full table of bytes costs too little to be worth coarsening.
+_LONG = 1 << 15
+
+
+class Contexts(NamedTuple):
+    """A symbol's table is its row's class plus its column's, less `floor`."""
+
+    row_classes: Symbols
+    column_classes: Symbols
+    tables: int
+    floor: int
+
+
+NO_CONTEXTS = Contexts(NOTHING, NOTHING, 1, 0)
+
+
+def count_tokens(tokens: Array, contexts: Contexts = NO_CONTEXTS) -> Array:
+    """How often each token comes, for one table after another."""
+    size = contexts.tables * TOKENS
+    counts = np.empty(4 * (size + 16), U32)
+    native.rans_count(tokens, *contexts, counts)
+    return counts[:size]
+
+
+def _lanes(count: int, size: int) -> int:
+    """Lanes buy speed at about three bytes each: 0.3% of the stream, or 0.6% if symbols are cheap."""
+    wanted = min(max(size >> 10, min(count >> 10, size >> 9), 1), 64)
+    return 1 << (wanted.bit_length() - 1)
+
+
+class RansPlan:
+    """Tables fitted to some symbols. `size` is, to within a few bytes, what `write` will give."""
+
+    def __init__(
+        self, symbols: Array, width: int, decaying: bool, contexts: Contexts = NO_CONTEXTS
+    ) -> None:
+        self._symbols, self._width, self._contexts = symbols, width, contexts
+        count = symbols.size
+        if decaying:
+            # Finer tokens lengthen the table, but leave fewer symbols to the slower extra bits.
+            mantissa = min(2 + (count >= 1 << 11) + (count >= _LONG), 4)
+            while (width - mantissa + 1) << mantissa > TOKENS:
+                mantissa -= 1
+            counts = self._tokenize(mantissa, 0)
+        else:
+            counts = self._tokenize(7, max(width - 8, 0))
+            coarser = native.rans_shift(counts) if count < _LONG else 0
+            if 0 < coarser <= width - self._shift:
+                counts = self._tokenize(7, self._shift + coarser)
+        self._frequencies = np.empty(contexts.tables * TOKENS, U16)
+        self._resolutions = np.empty(contexts.tables, U8)
+        least = _VECTOR_RESOLUTION if count >= 1 << 13 else 0
+        fitted = self._frequencies, self._resolutions
+        bits = native.rans_fit(counts, self._mantissa, self._shift, least, MAX_RESOLUTION, *fitted)
+        self._bits = bits
+        self._lanes = _lanes(count, bits >> 3)
+        self._constant = bits < 64 and contexts.tables == 1 and np.count_nonzero(counts) == 1
+        self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
+
+    def _tokenize(self, mantissa: int, shift: int) -> Array:
+        self._mantissa, self._shift = mantissa, shift
+        self._tokens = self._symbols
+        if self._symbols.itemsize > 1 or shift or self._width > mantissa + 1:
+            self._tokens = np.empty(self._symbols.size, U8)
+            native.rans_tokenize(self._symbols, self._width, mantissa, shift, self._tokens)
+        return count_tokens(self._tokens, self._contexts)
+
+    def write(self, context_fields: list[Buffer] | None = None) -> list[Buffer]:
+        fitted = self._frequencies, self._resolutions
+        side = np.empty((self._bits >> 3) + 2 * SPARE, U8)
+        length = native.rans_side(
+            self._symbols, self._tokens, self._mantissa, self._shift, *fitted, side
+        )
+        # A lone token leaves the state as it is, so there is nothing to walk through.
+        tokens = NOTHING if self._constant else self._tokens
+        out = np.empty(tokens.size + 2 * self._lanes + 8, U16)
+        coded = out[native.rans_encode(tokens, *self._contexts, *fitted, self._lanes, out) :]
+        form = self._lanes.bit_length() - 1 | self._mantissa << 3
+        fields = bytes((form, self._shift)) + varint(length) + varint(coded.size - 2 * self._lanes)
+        start = bytes((RANS_WITH_CONTEXTS if context_fields else RANS, self._width))
+        return [start, *(context_fields or ()), fields, side[:length], coded.view(U8)]
+
+
+class Rans(Stored):
+    __slots__ = ("_contexts", "_form", "_shift", "_side")
+    coder = "rans"
+
+    def __init__(
+        self, cursor: Cursor, count: int, width: int, contexts: Contexts = NO_CONTEXTS
+    ) -> None:
+        self.count, self.width, self._contexts = count, width, contexts
+        self._form = form = cursor.u8("rANS form")
+        if form >> 6:
+            raise unassigned("rans-form", "rANS form", form)
+        self._shift = read_shift(cursor, width)
+        side, words = cursor.varint("side length"), cursor.varint("word count")
+        self._side = cursor.take(side, "tables and extra bits")
+        self.payload = cursor.take((4 << (form & 7)) + 2 * words, "states and words")
+
+    def symbols(self) -> Array:
+        contexts, cells = self._contexts, NOTHING
+        if contexts is not NO_CONTEXTS:
+            rows, columns, tables, floor = contexts
+            contexts = Contexts(symbols_of(rows), symbols_of(columns), tables, floor)
+            cells = np.empty(tables << MAX_RESOLUTION, U32)
+        symbols = np.empty(self.count, SYMBOL_TYPES[self.width])
+        form = 1 << (self._form & 7), self.width, self._form >> 3, self._shift
+        checked(native.rans_decode(self._side, self.payload, *form, *contexts, cells, symbols))
+        return symbols

@@ -1,0 +1,163 @@
+"""One message being written: what `encode`, `Writer` and `Encoder` have in common."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+from .arrays import name_bytes, read_tensor
+from .base import Base
+from .dtypes import Buffer
+from .errors import GradwireError, InputError
+from .layers.framing import start_message, tensor_records
+from .layers.header import Key
+from .layers.segment import Segment
+from .methods.codec import Codec
+from .methods.exact import Raw, plan_exact
+from .methods.job import Context, Entries, Plan
+from .methods.pipeline import plan_stages
+from .methods.prepared import Prepared
+from .methods.rules import Rules, spans
+from .methods.stage import Layered
+from .pool import thread_count
+from .wire.fields import varint
+from .wire.metadata import pack_metadata
+from .wire.records import HEADER_BYTES, MAPPING, VERSION, Unlinked
+
+# Gives an Encoder the chance to add its residual to a tensor, before the tensor is planned.
+Carry = Callable[[Context, Codec], Entries | None]
+
+
+def checked_seed(seed: int | None) -> int:
+    if seed is None:
+        return int.from_bytes(os.urandom(8), "little") >> 1
+    if isinstance(seed, bool) or not isinstance(seed, Integral):
+        raise InputError(f"seed must be an integer or None, not {seed!r}")
+    return int(seed)
+
+
+def keeps_nonfinite(nonfinite: str) -> bool:
+    if nonfinite not in ("raise", "keep"):
+        raise InputError(f"nonfinite must be 'raise' or 'keep', not {nonfinite!r}")
+    return nonfinite == "keep"
+
+
+class Composer:
+    """Checks its arguments at once, and writes nothing until `start`."""
+
+    def __init__(
+        self,
+        structure: int,
+        *,
+        metadata: Mapping[str, Any] | None,
+        seed: int | None,
+        nonfinite: str,
+        threads: int | None,
+        base: Any = None,
+        version: int | None = None,
+        step: int = 0,
+    ) -> None:
+        if version is not None and (version != VERSION or isinstance(version, bool)):
+            raise InputError(f"this gradwire writes format version {VERSION}, not {version!r}")
+        self._structure, self._seed = structure, b"%x %x " % (checked_seed(seed), step)
+        self._keep, self._threads = keeps_nonfinite(nonfinite), thread_count(threads)
+        self._metadata = None if metadata is None else pack_metadata(metadata)
+        self._base = None if base is None else Base(base)
+        self._digest = self._base.digest if self._base else None
+        self.count = 0
+
+    def start(self, write: Callable[[Buffer], Any]) -> None:
+        self._chain = start_message(write, self._structure, self._metadata, self._digest)
+
+    def plans(
+        self, items: Iterable[tuple[Key, Any]], rules: Rules, carry: Carry | None = None
+    ) -> Iterator[tuple[Context, Plan]]:
+        """Tensors are read one at a time, unless a budget needs to see them together."""
+        jobs = (self._job(*item, n, rules, carry) for n, item in enumerate(items, self.count))
+        planned: dict[int, Plan] = {}
+        if rules.may_span:
+            together = list(jobs)
+            planned, jobs = self._plan_spans(together, rules), (job for job in together)
+        for _, codec, context, carried in jobs:
+            try:
+                yield context, planned.pop(context.number, None) or _plan(codec, context, carried)
+            except GradwireError as error:
+                raise error.at(context.name) from error.__cause__
+
+    def records(
+        self, context: Context, plan: Plan, made: list[Segment] | None = None
+    ) -> Iterator[Unlinked]:
+        name = context.name.encode() if isinstance(context.name, str) else b""
+        try:
+            yield from tensor_records(
+                plan.header, context.number, name, plan.makers, context.coder, self._threads, made
+            )
+        except GradwireError as error:
+            raise error.at(context.name) from error.__cause__
+
+    def add(self, records: Iterable[Unlinked]) -> None:
+        for record in records:
+            self._chain.add(record)
+        self.count += 1
+
+    def end(self) -> int:
+        """Gives the size of the whole message."""
+        self._chain.end(self.count)
+        return self._chain.offset
+
+    def write_all(
+        self, write: Callable[[Buffer], Any], items: Iterable[tuple[Key, Any]], rules: Rules
+    ) -> int:
+        self.start(write)
+        for context, plan in self.plans(items, rules):
+            self.add(self.records(context, plan))
+        return self.end()
+
+    def _job(self, key: Key, tensor: Any, number: int, rules: Rules, carry: Carry | None) -> "_Job":
+        if self._structure == MAPPING:
+            name_bytes(key)
+        source = read_tensor(key, tensor)
+        rule, codec = rules.find(key, source)
+        context = Context(key, number, source, self._seed, self._keep, self._threads)
+        context.index, context.coder = codec.index, codec.coder
+        if self._base:
+            found = self._base.find(key, source.dtype, source.shape)
+            if isinstance(found, str):
+                raise InputError(found).at(key)
+            context.base = found
+        return rule, codec, context, carry(context, codec) if carry else None
+
+    def _plan_spans(self, jobs: "list[_Job]", rules: Rules) -> dict[int, Plan]:
+        groups: dict[Hashable, tuple[Codec, list[Prepared]]] = {}
+        if rules.only:
+            # Even a message with no tensors is held to its budget.
+            groups[None] = rules.only, []
+        for rule, codec, context, carried in jobs:
+            if spans(codec):
+                try:
+                    groups.setdefault(rule, (codec, []))[1].append(Prepared(context, carried))
+                except GradwireError as error:
+                    raise error.at(context.name) from None
+        planned = {}
+        for codec, tensors in groups.values():
+            assert isinstance(codec.quantizer, Layered)
+            plans = codec.quantizer.plan(tensors, self._framing(len(jobs)))
+            planned |= {t.context.number: plan for t, plan in zip(tensors, plans, strict=True)}
+        return planned
+
+    def _framing(self, tensors: int) -> int:
+        """The bytes that belong to no tensor, but for the end record's offset."""
+        empty = start_message(len, self._structure, self._metadata, self._digest)
+        return empty.offset + HEADER_BYTES + len(varint(self.count + tensors))
+
+
+_Job = tuple[Hashable, Codec, Context, Entries | None]
+
+
+def _plan(codec: Codec, context: Context, carried: Entries | None) -> Plan:
+    if codec.is_exact or not context.dtype.is_float:
+        return plan_exact(context, shrink=not (codec.is_exact and isinstance(codec.quantizer, Raw)))
+    prepared = Prepared(context, carried)
+    if isinstance(codec.quantizer, Layered):
+        return codec.quantizer.plan([prepared], 0)[0]
+    return plan_stages(codec, prepared)

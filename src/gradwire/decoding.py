@@ -1,0 +1,131 @@
+"""`decode` and `verify`, for a message that is in memory whole.
+
+Every checksum and the whole layout are checked first, so nothing is allocated or written for a
+message that is damaged, over a limit or not what was expected.
+"""
+
+from typing import Any
+
+from .arrays import pack
+from .base import Base, check_digest, elements_under
+from .building import Build, located
+from .dtypes import Buffer
+from .errors import DecodeError, InputError
+from .expected import Expected, memory_of, store
+from .frameworks import deliverer_for, deliverer_like
+from .layers.header import ADD
+from .layers.parser import Counting, Parser, StoredTensor, open_message
+from .pool import thread_count
+from .values import RawBlock
+from .wire.limits import Limits, limits_or_default
+from .wire.refusals import out_of_memory
+
+
+def parse(
+    data: Buffer,
+    limits: Limits | None,
+    counting: Counting,
+    expected: Expected | None = None,
+    base: Base | None = None,
+) -> tuple[int, list[StoredTensor]]:
+    view, structure = open_message(data)
+    if expected:
+        expected.check_structure(structure)
+        parser = Parser(structure, expected.limits(limits), counting, expected.check)
+    else:
+        parser = Parser(structure, limits_or_default(limits), counting)
+    try:
+        tensors = parser.read_all(view)
+    except MemoryError:
+        raise out_of_memory() from None
+    if expected:
+        expected.check_complete(parser.keys)
+    check_digest(base, parser.digest)
+    return structure, tensors
+
+
+def decode(
+    data: Buffer,
+    *,
+    framework: str = "numpy",
+    like: Any = None,
+    out: Any = None,
+    dense: bool = True,
+    base: Any = None,
+    limits: Limits | None = None,
+    threads: int | None = None,
+) -> Any:
+    """The tensors of a message, in the structure that was encoded, or a `DecodeError`.
+
+    `like` checks names, shapes and dtypes, and gives results of the same kind and device. `out`
+    makes the same check, fills existing tensors and is returned; if a fault in the values is found
+    after the checksums and layout have passed, its contents are unspecified. `dense=False` gives a
+    `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from.
+    """
+    deliver, workers = deliverer_for(framework), thread_count(threads)
+    under = None if base is None else Base(base)
+    if out is not None:
+        if like is not None or not dense:
+            raise InputError("out is filled as it is: it takes neither like nor dense=False")
+        _decode_into(data, Expected(out), under, limits, workers)
+        return out
+    expected = None if like is None else Expected(like)
+    structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, under)
+    results = {}
+    for tensor in tensors:
+        if expected:
+            deliver = deliverer_like(expected.tensors[tensor.key])
+        results[tensor.key] = Build(tensor, under, dense, workers).finish(deliver)
+    return pack(structure, results)
+
+
+def _decode_into(
+    data: Buffer, out: Expected, base: Base | None, limits: Limits | None, threads: int
+) -> None:
+    memories = {key: memory_of(key, tensor) for key, tensor in out.tensors.items()}
+    tensors = parse(data, limits, "dense", out, base)[1]
+    # Tied weights are one memory under two names. If `out` is the base too, writing the first
+    # would change what the second is a difference from, so differences wait until all are built.
+    waiting = []
+    for tensor in tensors:
+        memory = None if tensor.header.based else memories[tensor.key]
+        elements = Build(tensor, base, True, threads, memory).finish(deliverer_for("numpy"))
+        if tensor.header.based:
+            waiting.append((tensor.key, elements))
+        else:
+            store(out.tensors[tensor.key], elements if memory is None else None)
+    for key, elements in waiting:
+        store(out.tensors[key], elements)
+
+
+def check_values(tensor: StoredTensor) -> None:
+    """Decodes the segments read so far, one at a time, and keeps nothing."""
+    header = tensor.header
+    for segment in tensor.segments:
+        try:
+            if segment.positions:
+                segment.positions.array()
+            if header.kinds[segment.layer] == ADD:
+                segment.block.check(header.dtype.working)
+            elif isinstance(segment.block, RawBlock):
+                segment.block.elements()
+        except (DecodeError, MemoryError) as error:
+            if isinstance(error, DecodeError):
+                error.at(None, segment.offset)
+            raise located(error, tensor) from error.__cause__
+
+
+def verify(
+    data: Buffer,
+    *,
+    like: Any = None,
+    dense: bool = True,
+    base: Any = None,
+    limits: Limits | None = None,
+) -> None:
+    """Raises what `decode` would with the same arguments, in memory for one segment."""
+    expected = None if like is None else Expected(like)
+    under = None if base is None else Base(base)
+    for tensor in parse(data, limits, "dense" if dense else "entries", expected, under)[1]:
+        elements_under(under, tensor.key, tensor.header)
+        check_values(tensor)

@@ -1,0 +1,71 @@
+"""The errors, split by whose fault they are: the caller's, or the message's (`DecodeError`)."""
+
+from typing import Self
+
+
+def quoted(name: object) -> str:
+    """A name as it may appear in a message: escaped, since it may come from a stranger, and short."""
+    text = repr(name)
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+class GradwireError(Exception):
+    """`tensor` is the name or number of the tensor concerned, and `offset` a byte in the message."""
+
+    tensor: str | int | None = None
+    offset: int | None = None
+
+    def __str__(self) -> str:
+        places = [] if self.tensor is None else [f"tensor {quoted(self.tensor)}"]
+        places += [] if self.offset is None else [f"byte {self.offset}"]
+        return super().__str__() + (f" ({', '.join(places)})" if places else "")
+
+    def at(self, tensor: str | int | None, offset: int | None = None) -> Self:
+        """Fills in whichever of the two places is not yet known."""
+        self.tensor = tensor if self.tensor is None else self.tensor
+        self.offset = offset if self.offset is None else self.offset
+        return self
+
+
+class CodecError(GradwireError, ValueError):
+    """A codec is misspelled, or cannot be used in this way."""
+
+
+class BudgetError(CodecError):
+    """A size is too small for the headers. `minimum` is the least that would do, in bytes."""
+
+    minimum: int = 0
+
+
+class InputError(GradwireError, ValueError):
+    """An argument is not something that gradwire can take."""
+
+
+class NonFiniteError(InputError):
+    """NaN or infinity where only finite values make sense."""
+
+
+class DecodeError(GradwireError):
+    """A message was refused. `refusal` is the specification's name for the rule that it broke."""
+
+    refusal: str | None = None
+
+
+class TruncatedError(DecodeError):
+    """The message ends early."""
+
+
+class CorruptError(DecodeError):
+    """The message is damaged or malformed."""
+
+
+class UnsupportedError(DecodeError):
+    """The message needs a newer gradwire, or a coder that is not installed."""
+
+
+class LimitError(DecodeError):
+    """The message asks for more than `Limits`, or this machine, allows."""
+
+
+class MismatchError(DecodeError):
+    """The message does not hold the tensors that were expected, or was made from another base."""

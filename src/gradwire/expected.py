@@ -1,0 +1,94 @@
+"""`like` and `out`: the tensors that a receiver expects."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .arrays import as_array, unpack
+from .dtypes import Array, DType
+from .errors import InputError, MismatchError, quoted
+from .frameworks import dtype_of, from_torch, is_torch, to_torch
+from .layers.header import Header, Key
+from .sparse import Sparse
+from .wire.limits import DEFAULT_LIMITS, Limits, limits_or_default
+from .wire.records import STRUCTURES
+
+_UNLIMITED = 1 << 64
+# The expected tensors bound all of these already.
+_LIMITS = replace(
+    DEFAULT_LIMITS,
+    max_bytes=_UNLIMITED,
+    max_tensors=_UNLIMITED,
+    max_rank=_UNLIMITED,
+    max_name_bytes=_UNLIMITED,
+)
+
+
+class Expected:
+    def __init__(self, tensors: Any) -> None:
+        self.structure, items = unpack(tensors)
+        self.tensors: dict[Key, Any] = dict(items)
+        self.forms: dict[Key, tuple[DType, tuple[int, ...]]] = {}
+        for key, tensor in self.tensors.items():
+            try:
+                if not isinstance(tensor, np.ndarray | Sparse) and not is_torch(tensor):
+                    tensor = as_array(tensor)
+                self.forms[key] = dtype_of(tensor), tuple(tensor.shape)
+            except InputError as error:
+                raise error.at(key) from None
+
+    @staticmethod
+    def limits(given: Limits | None) -> Limits:
+        return _LIMITS if given is None else limits_or_default(given)
+
+    def check_structure(self, structure: int) -> None:
+        if structure != self.structure:
+            kinds = STRUCTURES[self.structure], STRUCTURES[structure]
+            raise MismatchError("expected a {}, but the message holds a {}".format(*kinds))
+
+    def check(self, key: Key, header: Header) -> None:
+        if key not in self.forms:
+            raise MismatchError("the message holds a tensor that was not expected").at(key)
+        dtype, shape = self.forms[key]
+        if header.dtype is not dtype or header.shape != shape:
+            found = f"{header.dtype.name} {header.shape}"
+            raise MismatchError(f"expected {dtype.name} {shape}, found {found}").at(key)
+
+    def check_complete(self, keys: set[Key]) -> None:
+        self.check_present(self.forms, keys)
+
+    @staticmethod
+    def check_present(wanted: Iterable[Key], keys: set[Key]) -> None:
+        missing = [key for key in wanted if key not in keys]
+        if missing:
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise MismatchError(f"the message lacks {quoted(missing[0])}{others}").at(missing[0])
+
+
+def memory_of(key: Key, tensor: Any) -> Array | None:
+    """The flat memory of a tensor of `out`, if a decoder can write straight into it."""
+    if is_torch(tensor) and str(tensor.layout) == "torch.strided" and not tensor.is_meta:
+        if 0 in tensor.stride() and not tensor.is_contiguous():
+            raise InputError("out holds an expanded tensor, whose elements overlap").at(key)
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            return None
+        tensor = from_torch(tensor)
+    if not isinstance(tensor, np.ndarray) or not tensor.flags.writeable:
+        raise InputError("out must hold writable NumPy arrays or strided torch tensors").at(key)
+    plain = tensor.flags.c_contiguous and tensor.flags.aligned and tensor.dtype.isnative
+    return np.asarray(tensor).reshape(-1) if plain else None
+
+
+def store(tensor: Any, elements: Array | None) -> None:
+    """Finishes a tensor of `out`: `elements` is None if they were written in place."""
+    if not is_torch(tensor):
+        if elements is not None:
+            tensor[...] = elements
+    elif elements is None:
+        # Autograd must learn of a write that went round it.
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    else:
+        tensor.detach().copy_(to_torch(elements))

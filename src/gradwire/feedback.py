@@ -1,0 +1,95 @@
+"""One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ._kernels import native
+from .arrays import Source
+from .dtypes import Array, DType, widen
+from .errors import InputError
+from .layers.canvas import Canvas, paint_entries
+from .layers.header import Header
+from .layers.segment import Segment
+from .methods.job import Entries
+
+
+class Residual(NamedTuple):
+    """In the working type: dense, or at ascending `positions` if only sparse inputs have come."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    values: Array
+    positions: Array | None
+
+    def check(self, source: Source) -> None:
+        if source.shape != self.shape or source.dtype.working != self.dtype.working:
+            raise InputError(
+                f"the residual is for {self.dtype.name} {self.shape}, but the tensor is now "
+                f"{source.dtype.name} {source.shape}; reset() its name to start afresh"
+            )
+
+
+def blend(x: Array, factor: float, y: Array, out: Array) -> float:
+    """out = factor * x + y, and its sum of squares."""
+    energy = np.empty(1)
+    native.blend(x, factor, y, out, energy)
+    return float(energy[0])
+
+
+def carry(
+    source: Source, residual: Residual | None, decay: float, spare: Array | None
+) -> tuple[Entries, float]:
+    """x in memory of its own, which is `spare` if that fits, and its sum of squares."""
+    given, positions = widen(source.values), source.positions
+    kept, factor = (given, 0.0) if residual is None else (residual.values, decay)
+    if residual and (positions is not None or residual.positions is not None):
+        both = (positions, given), (residual.positions, kept)
+        if positions is None or residual.positions is None:
+            positions, size = None, source.size
+        else:
+            positions = np.union1d(positions, residual.positions)
+            size = positions.size
+        given, kept = (_spread(own, values, positions, size) for own, values in both)
+    fits = spare is not None and spare.shape == given.shape and spare.dtype == given.dtype
+    x = spare if fits and spare is not None else np.empty_like(given)
+    energy = blend(kept, factor, given, x)
+    if not math.isfinite(energy):
+        # The sum of finite values saturates; a value that came non-finite stays as it came.
+        native.clamp(x)
+        np.copyto(x, given, where=~np.isfinite(given))
+    return Entries(x, positions), energy
+
+
+def _spread(own: Array | None, values: Array, positions: Array | None, size: int) -> Array:
+    if own is None:
+        return values
+    out = np.zeros(size, values.dtype)
+    out[own if positions is None else positions.searchsorted(own)] = values
+    return out
+
+
+def subtract_sent(
+    x: Entries, energy: float, header: Header, segments: list[Segment], threads: int
+) -> float:
+    """Takes from x what the segments decode to, and gives the sum of squares that is left."""
+    if header.sparse:
+        places, values = paint_entries(header, segments)
+        places = places if x.positions is None else x.positions.searchsorted(places)
+        before = x.values[places]
+        # Only these entries change, so the sum of squares is mended instead of taken again.
+        lost = blend(before, 0.0, before, before)
+        left = blend(widen(values), -1.0, before, before)
+        native.scatter(before, places, x.values)
+        return max(energy - lost, 0.0) + left
+    decoded = np.empty(header.size, header.dtype.numpy)
+    canvas = Canvas(header, decoded, threads=threads)
+    for segment in segments:
+        canvas.paint(segment)
+    canvas.finish()
+    decoded = decoded if x.positions is None else decoded[x.positions]
+    left = blend(widen(decoded), -1.0, x.values, x.values)
+    if not math.isfinite(left):
+        native.clamp(x.values)
+    return left

@@ -1,0 +1,118 @@
+"""One tensor on its way into a message."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._kernels import native
+from ..arrays import Source
+from ..dtypes import Array, widen
+from ..errors import NonFiniteError
+from ..indices.seeded import Seeded
+from ..layers.header import Header, Key
+from ..layers.segment import Segment
+
+
+class Context:
+    """What a method may know about the tensor: `name`, `shape`, `size`, and `feedback`, which is
+    true inside an `Encoder` that keeps residuals. `rng()` gives its randomness."""
+
+    __slots__ = (
+        *(
+            "base",
+            "coder",
+            "dtype",
+            "feedback",
+            "index",
+            "keep",
+            "name",
+            "number",
+            "seed",
+            "shape",
+            "size",
+        ),
+        *("source", "threads", "warm", "watched"),
+    )
+
+    def __init__(
+        self, name: Key, number: int, source: Source, seed: bytes, keep: bool, threads: int
+    ) -> None:
+        self.name, self.number, self.source, self.seed = name, number, source, seed
+        self.dtype, self.shape, self.size = source.dtype, source.shape, source.size
+        # Whether non-finite values travel as they are, or are refused.
+        self.keep = keep
+        self.threads = threads
+        self.index = self.coder = "auto"
+        self.base: Array | None = None
+        self.feedback = False
+        # Whether an Encoder will look at the segments' values after they are written.
+        self.watched = False
+        # What an Encoder remembers of this tensor for a layered method, which may replace items.
+        self.warm: dict[str, Any] = {}
+
+    def key(self, *purpose: object) -> int:
+        """64 random bits, fixed by the seed, the step, the tensor's name and the purpose."""
+        from hashlib import blake2b
+
+        text = ascii((self.name, *purpose)).encode()
+        return int.from_bytes(blake2b(self.seed + text, digest_size=8).digest(), "little")
+
+    def rng(self, purpose: str = "") -> "np.random.Generator":
+        """A generator that differs for each seed, step, tensor and purpose."""
+        return np.random.default_rng(self.key("rng", purpose))
+
+
+class Entries:
+    """Values of a tensor: all of them, or those at ascending `positions`.
+
+    They are in the working type, or in the tensor's dtype until something computes with them.
+    `draws` are seeded ranges that give exactly those positions.
+    """
+
+    __slots__ = ("draws", "positions", "values")
+
+    def __init__(
+        self, values: Array, positions: Array | None = None, draws: list[Seeded] | None = None
+    ) -> None:
+        self.values, self.positions, self.draws = values, positions, draws
+
+    def subset(self, places: Array, values: Array | None = None) -> "Entries":
+        """The entries at ascending `places` among these. `values` are theirs, if at hand."""
+        positions = places if self.positions is None else self.positions[places]
+        return Entries(self.values[places] if values is None else values, positions)
+
+    def times(self, gain: float) -> "Entries":
+        if gain == 1:
+            return self
+        with np.errstate(over="ignore"):
+            values = widen(self.values) * gain
+        native.clamp(values)
+        return Entries(values, self.positions, self.draws)
+
+
+class Plan:
+    """A tensor's header, and a call that makes each segment. The calls may run on any thread."""
+
+    __slots__ = ("header", "makers")
+
+    def __init__(self, header: Header, makers: list[Callable[[], Segment]]) -> None:
+        self.header, self.makers = header, makers
+
+
+def not_finite() -> NonFiniteError:
+    return NonFiniteError(
+        'NaN or infinity cannot go through a lossy codec; pass nonfinite="keep" to send such '
+        "values as they are"
+    )
+
+
+def finite(status: int) -> None:
+    """For a kernel that looks at every value anyway."""
+    if status < 0:
+        raise not_finite()
+
+
+def share(ratio: float, size: int) -> int:
+    return max(1, math.floor(ratio * size))

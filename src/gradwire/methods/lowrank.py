@@ -1,0 +1,5 @@
+from .stage import Layered
+
+
+class LowRank(Layered):
+    name = "lowrank"

@@ -1,0 +1,74 @@
+"""Codec strings. Nothing is evaluated: a value is a number, a percentage, a truth value or a word."""
+
+import dataclasses
+import re
+from functools import lru_cache
+
+from ..errors import CodecError, quoted
+from .codec import Codec
+from .registry import METHODS, PRESETS
+from .spelling import unknown
+
+_STAGE = re.compile(r"([a-z_][a-z0-9_]*)(?:\(([^()]*)\))?(?:\+(?=.)|\Z)")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_NUMBER = re.compile(r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))(?:e([+-]?[0-9]{1,4}))?(%?)")
+_WORDS = {"true": True, "false": False, "inf": float("inf")}
+_LONGEST = 1024
+
+
+@lru_cache(maxsize=256)
+def parse(text: str) -> Codec:
+    if len(text) > _LONGEST:
+        raise CodecError(f"a codec string has at most {_LONGEST} characters")
+    if split := re.search(r"[0-9.]\s+[0-9.]", text):
+        raise CodecError(f"a number in {quoted(text)} has a space in it, at {split.group()!r}")
+    squeezed, at, codec = "".join(text.lower().split()), 0, Codec()
+    while at < len(squeezed) or not at:
+        match = _STAGE.match(squeezed, at)
+        if not match:
+            raise CodecError(
+                f"cannot read the codec {quoted(text)} from {quoted(squeezed[at:])} on: expected "
+                "stages such as topk(ratio=0.01), joined by +"
+            )
+        codec, at = codec + _stage(match[1], match[2] or ""), match.end()
+    return codec
+
+
+def _stage(name: str, arguments: str) -> Codec:
+    if name == "index":
+        return Codec(index=arguments)
+    if name == "coder":
+        return Codec(coder=arguments)
+    if name in PRESETS:
+        if arguments:
+            raise CodecError(f"the preset {name} takes no options; it stands for {PRESETS[name]}")
+        return parse(PRESETS[name])
+    if name not in METHODS:
+        raise unknown("method", name, [*METHODS, *PRESETS, "index", "coder"])
+    method = METHODS[name]
+    fields = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+    known, options = [field.name for field in fields], {}
+    for argument in arguments.removesuffix(",").split(",") if arguments else ():
+        option, equals, value = argument.partition("=")
+        if not equals or not value:
+            example = f"{name}({known[0]}=...)" if known else f"{name}, which has none"
+            raise CodecError(f"{quoted(argument)} is not an option with a value, as in {example}")
+        if option not in known:
+            raise unknown(f"option of {name}", option, known)
+        if option in options:
+            raise CodecError(f"{name} is given {option} twice")
+        options[option] = _value(value)
+    for field in fields:
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in options:
+            raise CodecError(f"{name} needs {field.name}=")
+    return Codec.of(method(**options))
+
+
+def _value(text: str) -> object:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if number := _NUMBER.fullmatch(text):
+        # Moving the exponent rounds once, so that 7% is the same float as 0.07.
+        return float(f"{number[1]}e{int(number[2] or 0) - 2 * len(number[3])}")
+    return _WORDS.get(text, text)

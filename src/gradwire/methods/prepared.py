@@ -1,0 +1,80 @@
+"""What a lossy method is given: the values to approximate, apart from those that travel exactly."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..dtypes import Array, widen
+from ..errors import NonFiniteError
+from ..layers.header import ADD, REPLACE, Header
+from ..layers.segment import Segment
+from ..layers.transforms import StoredTransform
+from ..values import RawBlock
+from .job import Context, Entries, Plan
+from .layout import cut
+from .stage import SEGMENT_VALUES
+from .statistics import require_finite
+
+Layer = list[Callable[[], Segment]]
+
+
+class Prepared:
+    """`entries` are the tensor's values, less the base; or `carried`, which are those plus a
+    residual. Any that arithmetic cannot carry are zero there, and go in `patch` as they are."""
+
+    __slots__ = ("context", "entries", "patch", "patched")
+
+    def __init__(self, context: Context, carried: Entries | None = None) -> None:
+        source = context.source
+        self.context = context
+        self.entries = carried or Entries(source.values, source.positions)
+        self.patch: Entries | None = None
+        # Where the patch lies among the entries.
+        self.patched: Array | None = None
+        if not context.dtype.is_float or (context.base is None and not context.keep):
+            return
+        if context.base is not None:
+            if not context.keep:
+                require_finite(source.values)
+            with np.errstate(all="ignore"):
+                self.entries = Entries(widen(source.dense()) - widen(context.base))
+        try:
+            require_finite(self.entries.values)
+        except NonFiniteError:
+            self._set_aside()
+
+    def _set_aside(self) -> None:
+        source, values = self.context.source, widen(self.entries.values).copy()
+        self.patched = np.flatnonzero(~np.isfinite(values))
+        positions = self.entries.subset(self.patched).positions
+        assert positions is not None
+        if source.positions is None:
+            self.patch = Entries(source.values[positions], positions)
+        else:
+            elements = np.zeros(positions.size, source.dtype.numpy)
+            _, here, there = np.intersect1d(positions, source.positions, True, True)
+            elements[here] = source.values[there]
+            self.patch = Entries(elements, positions)
+        values[self.patched] = 0
+        self.entries = Entries(values, self.entries.positions)
+
+    def without_patched(self) -> Entries:
+        """For methods that a zero in place of a patched value would mislead."""
+        if self.patched is None:
+            return self.entries
+        return self.entries.subset(np.delete(np.arange(self.entries.values.size), self.patched))
+
+    def plan(
+        self, layers: list[Layer], sparse: bool, transform: StoredTransform | None = None
+    ) -> Plan:
+        """From `add` layers, none of them empty. `sparse` says that none has a dense segment."""
+        context, kinds = self.context, (ADD,) * len(layers)
+        makers = [maker for layer in layers for maker in layer]
+        if self.patch:
+            makers += cut(
+                len(kinds), self.patch, lambda x, _: RawBlock(x, True), context, SEGMENT_VALUES
+            )
+            kinds += (REPLACE,)
+        transform, based = transform if layers else None, context.base is not None
+        sparse = sparse and not based and not transform
+        return Plan(Header(context.dtype, context.shape, kinds, sparse, based, transform), makers)

@@ -1,0 +1,43 @@
+"""`Sparse`: a tensor given as entries."""
+
+import math
+import operator
+from typing import Any
+
+from .errors import InputError
+
+
+class Sparse:
+    """A tensor of `shape` that is zero except for `values` at the flat `indices`.
+
+    Both are one-dimensional arrays of any kind that `encode` takes. The indices are integers in any
+    order, without repeats; that is checked when the tensor is used. `decode` gives them ascending,
+    as int64.
+    """
+
+    __slots__ = ("indices", "shape", "values")
+
+    def __init__(self, indices: Any, values: Any, shape: Any) -> None:
+        try:
+            dimensions = shape if hasattr(shape, "__len__") else (shape,)
+            self.shape: tuple[int, ...] = tuple(map(operator.index, dimensions))
+        except TypeError:
+            raise InputError(f"a shape is a sequence of integers, not {shape!r}") from None
+        if any(n < 0 for n in self.shape) or math.prod(filter(None, self.shape)) >> 63:
+            raise InputError(f"no tensor has the shape {self.shape}")
+        self.indices, self.values = indices, values
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def to_dense(self) -> Any:
+        """An array of the same kind as `values`, on the same device."""
+        from .arrays import read_tensor
+        from .frameworks import deliverer_like
+
+        source = read_tensor(None, self)
+        return deliverer_like(self)(source.dense().reshape(self.shape))
+
+    def __repr__(self) -> str:
+        return f"Sparse({len(self.values)} entries, shape={self.shape})"

@@ -1,0 +1,11 @@
+"""The value blocks: how a segment gives a value to each of its positions."""
+
+from .affine import AffineBlock
+from .block import Block
+from .grid import GridBlock
+from .lowrank import LowRankBlock
+from .raw import RawBlock
+from .table import TableBlock
+
+# By id.
+BLOCKS: tuple[type[Block], ...] = (RawBlock, AffineBlock, TableBlock, GridBlock, LowRankBlock)
