@@ -104,16 +104,16 @@ def _grid(body: Body, count: int, working: WorkingType) -> list[float]:
     values = []
     for i, code in enumerate(read_stream(body, count, 30)):
         q = unzigzag(code)
-        level = abs(q)
+        level, negative = abs(q), q < 0
         if trellis:
             s = state[i % 16]
-            level = 2 * abs(q) - 1 if s % 2 == 1 and q != 0 else 2 * abs(q)
-            state[i % 16] = NEXT[s][abs(q) % 2]
+            level, negative = code, (code + s) % 2 == 1
+            state[i % 16] = NEXT[s][(code + 1) // 2 % 2]
         if 1 <= level <= len(centroids):
             magnitude = centroids[level - 1]
         else:
             magnitude = working.round(working.real(level) * step)
-        values.append(-magnitude if q < 0 else magnitude)
+        values.append(-magnitude if negative else magnitude)
     return values
 
 

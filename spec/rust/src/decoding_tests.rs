@@ -123,7 +123,7 @@ fn examples() -> Vec<(&'static str, Vec<u8>, [f32; 4])> {
         (
             "trellis",
             [ADD, &[0xC0, 0, 3, 4], ONE, &[0, 4, 0x10, 0x52]].concat(),
-            [0.0, -2.0, 2.0, -6.0],
+            [0.0, -1.0, 2.0, -5.0],
         ),
         (
             "lowrank",

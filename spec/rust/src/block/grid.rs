@@ -36,16 +36,18 @@ pub fn read<W: Real>(
     {
         let q = unzigzag(code);
         let mut level = q.unsigned_abs() as usize;
+        let mut negative = q < 0;
         if form & TRELLIS != 0 {
             let state = states[i % 16];
             states[i % 16] = NEXT[state][level % 2];
-            level = (2 * level).saturating_sub(state % 2);
+            level = code as usize;
+            negative = (level + state) % 2 == 1;
         }
         let magnitude = match level.checked_sub(1).and_then(|index| centroids.get(index)) {
             Some(&centroid) => centroid,
             None => W::from_integer(level as i64) * step,
         };
-        emit(i, if q < 0 { -magnitude } else { magnitude });
+        emit(i, if negative { -magnitude } else { magnitude });
     }
     Ok(())
 }

@@ -7,15 +7,14 @@ enum { RUN = 1024 };
 /* Signed levels for up to RUN codes, which start at a multiple of TRELLISES. */
 INLINE int64_t find_levels(int size, const void *restrict codes, size_t n, bool trellis,
                            uint32_t *restrict states, int32_t *restrict levels) {
-    for (size_t i = 0; i < n; i++) levels[i] = unzigzag32((uint32_t)load(size, codes, i) & 0x3FFFFFFF);
+    for (size_t i = 0; i < n; i++) levels[i] = (int32_t)(load(size, codes, i) & 0x3FFFFFFF);
+    for (size_t i = 0; !trellis && i < n; i++) levels[i] = unzigzag32((uint32_t)levels[i]);
     for (size_t i = n; i % TRELLISES; i++) levels[i] = 0;
     for (size_t from = 0; trellis && from < n; from += TRELLISES) {
         _Pragma("GCC unroll 1") for (size_t lane = 0; lane < TRELLISES; lane++) {
-            int32_t q = levels[from + lane];
-            uint32_t magnitude = (uint32_t)(q < 0 ? -q : q);
-            int32_t level = (int32_t)trellis_level(states[lane], magnitude);
-            states[lane] = next_state(states[lane], magnitude);
-            levels[from + lane] = q < 0 ? -level : level;
+            uint32_t code = (uint32_t)levels[from + lane], flip = 0u - ((code ^ states[lane]) & 1);
+            states[lane] = next_state(states[lane], (code + 1) >> 1 & 1);
+            levels[from + lane] = (int32_t)((code ^ flip) - flip);
         }
     }
     return 0;

@@ -6,15 +6,11 @@
 
 enum { TRELLISES = 16, STATES = 8 };
 
-/* The spec's NEXT, a hex digit for each state: the one after an even code. An odd code flips bit 1. */
+/* The spec's NEXT, a hex digit for each state: the one after parity 0. Parity 1 flips bit 1. */
 #define NEXT_AFTER_EVEN 0x43526170u
 
-INLINE uint32_t next_state(uint32_t state, uint32_t magnitude) {
-    return (NEXT_AFTER_EVEN >> 4 * state & 7) ^ (magnitude & 1) << 1;
-}
-
-INLINE uint32_t trellis_level(uint32_t state, uint32_t magnitude) {
-    return 2 * magnitude - (state & (magnitude != 0));
+INLINE uint32_t next_state(uint32_t state, uint32_t parity) {
+    return (NEXT_AFTER_EVEN >> 4 * state & 7) ^ parity << 1;
 }
 
 #endif
