@@ -10,7 +10,7 @@ from ..pool import run_in_order
 from ..wire import records
 from ..wire.fields import varint
 from ..wire.records import ChainWriter, Unlinked, seal
-from .header import Header
+from .header import Header, Key
 from .segment import Segment, marked_last
 
 
@@ -45,6 +45,14 @@ def tensor_records(
         if made is not None and segment:
             made.append(segment)
         yield unlinked
+
+
+def stored_size(header: Header, number: int, key: Key, segments: list[Segment]) -> int:
+    """The bytes of the records that `tensor_records` gives for segments that are `written`."""
+    further = max(len(segments) - 1, 0) * (records.HEADER_BYTES + len(varint(number)))
+    bodies = sum(len(part) for segment in segments for part in segment.written or ())
+    name = key.encode() if isinstance(key, str) else b""
+    return records.HEADER_BYTES + len(header.write(number, name)) + further + bodies
 
 
 def start_message(

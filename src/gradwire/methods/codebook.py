@@ -12,7 +12,7 @@ from ..values import Block, TableBlock
 from ..values.block import saturated
 from .job import Context
 from .stage import Quantizer, Rounder, code_type
-from .statistics import chunks, moments, safe_unit, unit_of, value_range
+from .statistics import Moments, chunks, moments, unit_of, value_range
 
 _SAMPLE = 1 << 15
 _ROUNDS = 40
@@ -32,7 +32,7 @@ def table_rounder(table: Array, edges: Array) -> Rounder:
 @dataclass(frozen=True, kw_only=True)
 class Codebook(Quantizer):
     """2^`bits` or `bins` levels fitted to the values (Lloyd-Max); or, with `sigmas`, even bins
-    that span that many standard deviations about the mean (SparseLoCo)."""
+    that span that many standard deviations about the mean (SparseLoCo). Zeros stay zero."""
 
     name = "codebook"
     bits: int | None = None
@@ -52,14 +52,20 @@ class Codebook(Quantizer):
 
     def prepare(self, values: Array, context: Context) -> Rounder:
         bins, working = self.bins or 1 << (self.bits or 0), context.dtype.working
-        edges = (
-            _even_edges(values, bins, self.sigmas) if self.sigmas else _fitted_edges(values, bins)
-        )
+        first = moments(values)
+        if self.sigmas:
+            edges = _even_edges(values, first, bins, self.sigmas)
+        else:
+            some_zeros = 0 < first.zeros < values.size
+            edges = _fitted_edges(values[widen(values) != 0] if some_zeros else values, bins)
         edges = _rounded_up(edges, working)
-        unit, pairs = safe_unit(values), np.zeros((edges.size + 1, 2))
-        codes = np.empty(values.size, code_type(edges.size + 1))
+        unit, pairs = first.unit, np.zeros((edges.size + 1 + bool(first.zeros), 2))
+        codes = np.empty(values.size, code_type(len(pairs)))
         for start, part in chunks(values):
             native.bucket(part, edges, codes[start : start + part.size])
+            if first.zeros:
+                # A bin of their own, or rows that no gradient touched would drift by its mean.
+                np.putmask(codes[start : start + part.size], part == 0, edges.size + 1)
             native.bucket_sums(part, 1 / unit, codes[start : start + part.size], pairs)
         with np.errstate(over="ignore"):
             table = saturated(pairs[:, 0] / np.maximum(pairs[:, 1], 1) * unit, working)
@@ -77,8 +83,7 @@ def _rounded_up(edges: Array, working: np.dtype[Any]) -> Array:
         return np.where(rounded < edges, np.nextafter(rounded, working.type(np.inf)), rounded)
 
 
-def _even_edges(values: Array, bins: int, sigmas: float) -> Array:
-    first = moments(values)
+def _even_edges(values: Array, first: Moments, bins: int, sigmas: float) -> Array:
     mean = first.total / values.size
     deviation = math.sqrt(moments(values, mean * first.unit).squares / values.size)
     with np.errstate(over="ignore", invalid="ignore"):

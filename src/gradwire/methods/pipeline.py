@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from ..dtypes import Array, widen
-from ..errors import InputError
 from ..layers.transforms import StoredTransform
 from ..values import Block
 from .codec import Codec
@@ -23,11 +22,12 @@ _RAW = Raw()
 
 def plan_stages(codec: Codec, prepared: Prepared) -> Plan:
     context, entries, transform = prepared.context, prepared.entries, None
-    if codec.transform and entries.values.size:
+    # A transform would make a sparse tensor dense, so that goes untransformed.
+    if codec.transform and entries.values.size and entries.positions is None:
         entries, transform = _transformed(codec.transform, prepared)
     if codec.selector and entries.values.size:
         entries = codec.selector.choose(entries, context)
-    elif not codec.transform:
+    elif not transform:
         entries = prepared.without_patched()
     quantizer = codec.quantizer or _RAW
     assert isinstance(quantizer, Quantizer)
@@ -50,8 +50,6 @@ def plan_stages(codec: Codec, prepared: Prepared) -> Plan:
 
 def _transformed(stage: Transform, prepared: Prepared) -> tuple[Entries, StoredTransform | None]:
     context, values = prepared.context, prepared.entries.values
-    if prepared.entries.positions is not None:
-        raise InputError(f"{stage} would make a sparse tensor dense: pass it dense, or use a rule")
     # Values this near overflow go untransformed, since a saturated sum would come back wrong.
     if largest(values) > float(np.finfo(context.dtype.working).max) / _HEADROOM:
         return prepared.entries, None

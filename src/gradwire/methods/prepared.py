@@ -1,15 +1,18 @@
 """What a lossy method is given: the values to approximate, apart from those that travel exactly."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
-from ..dtypes import Array, widen
+from ..arrays import Source
+from ..dtypes import Array, narrow, widen
 from ..errors import NonFiniteError
 from ..layers.header import ADD, REPLACE, Header
 from ..layers.segment import Segment
 from ..layers.transforms import StoredTransform
 from ..values import RawBlock
+from .exact import plan_exact
 from .job import Context, Entries, Plan
 from .layout import cut
 from .stage import SEGMENT_VALUES
@@ -63,6 +66,26 @@ class Prepared:
         if self.patched is None:
             return self.entries
         return self.entries.subset(np.delete(np.arange(self.entries.values.size), self.patched))
+
+    def elements(self) -> Array:
+        """For each entry, the element that an exact method would send."""
+        context = self.context
+        if context.base is not None:
+            return context.source.dense()
+        if self.entries.values.dtype == context.dtype.numpy and self.patch is None:
+            return self.entries.values
+        elements = narrow(widen(self.entries.values), context.dtype).copy()
+        if self.patch:
+            elements[self.patched] = self.patch.values
+        return elements
+
+    def exact(self) -> Plan:
+        context = copy(self.context)
+        if context.dtype.is_float and context.base is None:
+            context.source = Source(
+                context.dtype, context.shape, self.elements(), self.entries.positions
+            )
+        return plan_exact(context)
 
     def plan(
         self, layers: list[Layer], sparse: bool, transform: StoredTransform | None = None

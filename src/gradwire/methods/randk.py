@@ -1,6 +1,6 @@
 """`randk`: uniformly random entries, whose positions travel as seeds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,19 +42,24 @@ class RandK(Selector):
         require_finite(entries.values)
         d, k = context.size, self.kept(context.size)
         if entries.positions is None:
-            draws = _draws(d, k, context)
+            draws = list(_draws(d, k, context))
             positions = np.concatenate([draw.array() for draw in draws])
             chosen = Entries(entries.values[positions], positions, draws)
         else:
             # Most draws would land on zeros, so the entries that are hit are listed instead.
-            draws = _draws(d, k, context, np.unique(entries.positions >> _ORDER).tolist())
-            drawn = np.concatenate([np.empty(0, I64), *(draw.array() for draw in draws)])
-            chosen = entries.subset(np.flatnonzero(np.isin(entries.positions, drawn)))
+            given, hit = entries.positions, np.zeros(entries.positions.size, bool)
+            for draw in _draws(d, k, context, np.unique(given >> _ORDER).tolist()):
+                own = slice(*given.searchsorted([draw.start, draw.start + draw.span]))
+                drawn = draw.array()
+                hit[own] = drawn.take(drawn.searchsorted(given[own]), mode="clip") == given[own]
+            chosen = entries.subset(np.flatnonzero(hit))
         # With feedback the gain is scaled by 1 / (1 + omega), which cancels it.
         return chosen if context.feedback else chosen.times(d / k)
 
 
-def _draws(d: int, k: int, context: Context, wanted: Iterable[int] | None = None) -> list[Seeded]:
+def _draws(
+    d: int, k: int, context: Context, wanted: Iterable[int] | None = None
+) -> Iterator[Seeded]:
     """Counts are hypergeometric, so that together the draws are a uniform choice of k from d."""
     if d > _MAX_SIZE:
         raise InputError(f"randk draws from at most 2^40 positions, not {d}")
@@ -64,10 +69,8 @@ def _draws(d: int, k: int, context: Context, wanted: Iterable[int] | None = None
         counts = np.zeros(spans.size, I64)
         native.seeded_split(context.key("split"), d, min(k, d - k), _ORDER, counts)
         counts = counts if k <= d - k else spans - counts
-    draws = []
     for n in range(spans.size) if wanted is None else wanted:
         if counts[n]:
             draw = Seeded(n << _ORDER, int(spans[n]), int(counts[n]), context.key("draw", n))
             draw.known = draw.array()
-            draws.append(draw)
-    return draws
+            yield draw

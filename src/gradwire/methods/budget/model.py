@@ -1,0 +1,46 @@
+"""What a step costs in bits and error, for values of a known scale: a guide, which measurements
+then correct.
+
+Steps and scales are counted in *notches*: half octaves, so notch n is 2^(n/2). A scale is a mean
+magnitude. The tables were measured with this package's own rounding, on Student's t with 7 degrees
+of freedom, which is about what gradients look like once rows and columns are scaled.
+"""
+
+import math
+
+import numpy as np
+
+from ...dtypes import Array
+
+# The notch of the step less that of the scale; then the bits, and the error over the scale squared.
+_GAPS = np.array([-4, -2, -1, 0, 1, 2, 3, 4, 5, 6, 8, 12])
+_BITS = np.array([4.3, 3.3, 2.8, 2.3, 1.8, 1.27, 0.66, 0.17, 0.025, 0.004, 2e-4, 0])
+_ERRORS = np.array([0.0048, 0.0196, 0.04, 0.081, 0.166, 0.34, 0.74, 1.36, 1.63, 1.69, 1.7, 1.7])
+
+# Wide enough for any gap between two notches of a float64.
+_REACH = 2200
+_ALL = np.arange(-_REACH, _REACH + 1)
+_FINE = np.minimum(_ALL - _GAPS[0], 0)
+BITS = np.interp(_ALL, _GAPS, _BITS) - _FINE / 2
+ERRORS = np.interp(_ALL, _GAPS, _ERRORS) * 2.0 ** np.maximum(_FINE, -200)
+
+
+def notch_of(size: float) -> float:
+    return 2 * math.log2(size)
+
+
+def size_of(notch: float) -> float:
+    return float(2.0 ** (notch / 2))
+
+
+def notches_of(scales: Array) -> Array:
+    """The nearest notch to each scale, with zeros far below the rest."""
+    wide = np.maximum(scales, 2.0**-100, dtype=np.float64)
+    return np.frexp(wide * wide * math.sqrt(0.5))[1]
+
+
+def summed(table: Array, counts: Array, lowest: int, first: int, length: int) -> Array:
+    """The table's total over values that number `counts` at each scale from notch `lowest` up, for
+    `length` steps from notch `first` up."""
+    start = _REACH + first - (lowest + counts.size - 1)
+    return np.convolve(table[start : start + length + counts.size - 1], counts, "valid")
