@@ -6,6 +6,7 @@ from .refusals import Refusal, require
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_STEP = 256
+_ZSTD_MAX_WINDOW = 2**27
 
 
 def expand_deflate(payload: bytes, length: int) -> bytes:
@@ -30,8 +31,9 @@ def expand_zstd(payload: bytes, length: int) -> bytes:
         # The library allocates whatever size a frame declares, so that is checked first.
         frame = zstandard.get_frame_parameters(payload)
         require(frame.content_size == length and frame.dict_id == 0, "payload")
+        require(frame.window_size <= _ZSTD_MAX_WINDOW, "payload")
         # Its one-shot call would accept a frame that declares size 0 without reading it.
-        expander = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+        expander = zstandard.ZstdDecompressor(max_window_size=_ZSTD_MAX_WINDOW).decompressobj()
         # The expander has no cap on its output, so it is fed a little at a time.
         data = bytearray()
         for at in range(0, len(payload), _ZSTD_STEP):
