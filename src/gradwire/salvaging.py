@@ -10,6 +10,7 @@ from typing import Any
 
 from .base import Base, check_digest
 from .building import Build
+from .coders.registry import searching_once
 from .dtypes import Buffer
 from .errors import DecodeError
 from .frameworks import Deliverer, deliverer_for
@@ -45,7 +46,8 @@ def salvage(
     """
     deliver, under = deliverer_for(framework), None if base is None else Base(base)
     try:
-        return _Salvager(as_bytes(data), under, limits_or_default(limits), deliver).run()
+        with searching_once():
+            return _Salvager(as_bytes(data), under, limits_or_default(limits), deliver).run()
     except MemoryError:
         raise out_of_memory() from None
 
@@ -59,9 +61,10 @@ def _lost_bytes(data: memoryview, resync: Resync, structure: int | None) -> list
         found = [*found[:-1], rest]
     if structure is not None:
         start, first = records.preamble(structure), found[0] if found else None
-        moved = first.place - PREAMBLE_BYTES if first and first.offset == PREAMBLE_BYTES else 0
-        for at in max(moved, 0), 0:
-            if data[at : at + PREAMBLE_BYTES] == start and moved >= 0:
+        room = first.place - PREAMBLE_BYTES if first else 0
+        # Bytes may have been inserted before the preamble, or after it.
+        for at in room if first and first.offset == PREAMBLE_BYTES else 0, 0:
+            if room >= 0 and data[at : at + PREAMBLE_BYTES] == start:
                 found = [Record(at, 0, PREAMBLE_BYTES, 0), *found]
                 break
     lost = []

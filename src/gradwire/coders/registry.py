@@ -1,6 +1,10 @@
 """Byte coders by name: the two that have ids, and plug-ins."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Protocol
 
 from ..errors import CodecError
@@ -50,13 +54,26 @@ def _installed() -> dict[str, object]:
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+_search: ContextVar[Callable[[], dict[str, object]] | None] = ContextVar("search", default=None)
+
+
+@contextmanager
+def searching_once() -> Iterator[None]:
+    """For a reader that goes on after a missing coder: a search reads every installed package."""
+    token = _search.set(cache(_installed))
+    try:
+        yield
+    finally:
+        _search.reset(token)
+
+
 def coder_names() -> list[str]:
     return [*DEFINED_IN_FULL, *sorted({*_coders, *_installed()})]
 
 
 def find_coder(name: str) -> Coder | None:
     """A registered coder, or else the installed one whose entry point has that name."""
-    if name not in _coders and (point := _installed().get(name)):
+    if name not in _coders and (point := (_search.get() or _installed)().get(name)):
         try:
             register_coder(point.load())  # type: ignore[attr-defined]
         except Exception as error:
