@@ -1,0 +1,32 @@
+"""The C kernels that decoding runs, and the part that each argument plays in `harness.c`.
+
+i  an integer                            w  a buffer that is read and written
+m  bytes of a message, so unaligned      o  one that is written, and starts as zeros
+r  an aligned buffer to read             p  the same, valid only as far as the result says
+s  scratch                               f  like w, of reals whose NaNs all count as one
+"""
+
+ROLES = {
+    "crc32c": "mi",
+    "find_link": "miii",
+    "find_pair": "mii",
+    "unpack": "mio",
+    "rice_decode": "miio",
+    "rans_decode": "mmiiiimmiiso",
+    "positions_decode": "miiio",
+    "bitmap_decode": "miip",
+    "seeded_draw": "iiio",
+    "planes_join": "oimmmmmmmm",
+    "widen": "mio",
+    "narrow": "rio",
+    "scatter": "mro",
+    "add_values": "mwi",
+    "clamp": "w",
+    "affine_expand": "mimmwi",
+    "table_expand": "miirwi",
+    "grid_expand": "mimwi",
+    "lowrank_expand": "mmmmiros",
+    "tile_products": "fiiiiiiirrs",
+    "hadamard": "fi",
+    "flip_signs": "wi",
+}

@@ -1,0 +1,127 @@
+/* A libFuzzer target for any one kernel. It runs each input at every SIMD level that the CPU has,
+ * and aborts unless all give the same result. GW_KERNEL names the kernel, and GW_ROLES gives the
+ * part that each argument plays (see __init__.py).
+ *
+ * An input is a head and then the buffers' contents, which continue as zeros if they run out. The
+ * head has eight bytes for an integer. For a buffer it has a form, whose low two bits are log2 of
+ * the item size and whose next says "as many items as the first buffer", and a 24-bit count.
+ * Sizes are fuzzed with the rest, since a kernel must itself check that its buffers fit together.
+ */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "dispatch.h"
+#include "tables.h"
+
+/* Enough for several of any kernel's chunks, and for the scratch of 32 rANS tables. */
+enum { MAX_ITEMS = 1 << 14, MAX_SCRATCH = 1 << 18, SAME_COUNT = 4 };
+
+static const gw_entry *entry;
+static const char *roles;
+static int levels;
+
+typedef struct {
+    const uint8_t *data;
+    size_t left;
+} input;
+
+typedef struct {
+    gw_arg a[GW_MAX_ARGS];
+    uint8_t *blocks[GW_MAX_ARGS];
+    int64_t result;
+} call;
+
+static void take(input *in, void *out, size_t size) {
+    size_t have = MIN(size, in->left);
+    memcpy(out, in->data, have);
+    in->data += have;
+    in->left -= have;
+}
+
+static uint64_t take_integer(input *in, size_t size) {
+    uint64_t value = 0;
+    take(in, &value, size);
+    return value;
+}
+
+/* Each buffer ends where its allocation does, so that ASan sees the first byte too many. */
+static void prepare(input in, call *c) {
+    memset(c, 0, sizeof *c);
+    const gw_arg *first = NULL;
+    for (size_t k = 0; roles[k]; k++) {
+        gw_arg *a = c->a + k;
+        if (roles[k] == 'i') {
+            a->i = take_integer(&in, 8);
+            continue;
+        }
+        uint64_t form = take_integer(&in, 1), count = take_integer(&in, 3);
+        a->item = (size_t)1 << (form & 3);
+        a->n = first && form & SAME_COUNT ? first->n : count % (roles[k] == 's' ? MAX_SCRATCH : MAX_ITEMS);
+        if (!first) first = a;
+    }
+    for (size_t k = 0; roles[k]; k++) {
+        if (roles[k] == 'i') continue;
+        size_t skew = roles[k] == 'm';
+        c->blocks[k] = calloc(bytes_of(c->a[k]) + skew, 1);
+        c->a[k].data = c->blocks[k] + skew;
+        if (strchr("mrwf", roles[k])) take(&in, c->a[k].data, bytes_of(c->a[k]));
+    }
+}
+
+static void release(call *c) {
+    for (size_t k = 0; roles[k]; k++) free(c->blocks[k]);
+}
+
+static bool is_nan(gw_arg reals, size_t i) {
+    return reals.item == 4 ? isnan(((float *)reals.data)[i]) : isnan(((double *)reals.data)[i]);
+}
+
+static bool same(const call *x, const call *y) {
+    if (x->result != y->result) return false;
+    /* After a refusal the outputs are unspecified. */
+    for (size_t k = 0; roles[k] && x->result >= 0; k++) {
+        const gw_arg p = x->a[k], q = y->a[k];
+        if (!strchr("wopf", roles[k])) continue;
+        size_t n = roles[k] == 'p' ? (size_t)x->result : p.n;
+        if (!memcmp(p.data, q.data, n * p.item)) continue;
+        if (roles[k] != 'f') return false;
+        for (size_t i = 0; i < n; i++) {
+            bool equal = load((int)p.item, p.data, i) == load((int)q.item, q.data, i);
+            if (!equal && !(is_nan(p, i) && is_nan(q, i))) return false;
+        }
+    }
+    return true;
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    (void)argc, (void)argv;
+    const char *name = getenv("GW_KERNEL");
+    roles = getenv("GW_ROLES");
+    for (size_t k = 0; name && k < gw_kernel_count; k++)
+        if (!strcmp(name, gw_kernels[k].name)) entry = gw_kernels + k;
+    if (!entry || !roles || strlen(roles) != strlen(entry->arguments)) {
+        fputs("GW_KERNEL must name a kernel, and GW_ROLES must fit its arguments\n", stderr);
+        exit(2);
+    }
+    gw_fill_tables();
+    levels = gw_best_level() + 1;
+    return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    call portable, other;
+    prepare((input){data, size}, &portable);
+    portable.result = gw_run(entry->at_level[0], portable.a);
+    for (int level = 1; level < levels; level++) {
+        prepare((input){data, size}, &other);
+        other.result = gw_run(entry->at_level[level], other.a);
+        if (!same(&portable, &other)) {
+            fprintf(stderr, "ERROR: %s differs between SIMD levels 0 and %d\n", entry->name, level);
+            abort();
+        }
+        release(&other);
+    }
+    release(&portable);
+    return 0;
+}

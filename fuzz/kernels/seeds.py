@@ -1,0 +1,61 @@
+"""Seeds for the kernels: the calls that the package makes while it reads the seed messages."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+import gradwire as gw
+from gradwire._kernels import native
+from gradwire.wire import resync
+
+from ..seeds import MAX_BYTES, cases
+from . import ROLES
+
+_SAME_COUNT = 4
+_MOST_SEEDS = 1500
+_ADDING = ("add_values", "affine_expand", "table_expand", "grid_expand")
+
+
+def _serialize(name: str, arguments: tuple[Any, ...]) -> bytes:
+    """In the layout that `harness.c` describes."""
+    head, contents, first = b"", b"", None
+    for role, argument in zip(ROLES[name], arguments, strict=True):
+        if role == "i":
+            head += (int(argument) % (1 << 64)).to_bytes(8, "little")
+            continue
+        array = argument if isinstance(argument, np.ndarray) else np.frombuffer(argument, np.uint8)
+        form = min(array.itemsize.bit_length() - 1, 3) | _SAME_COUNT * (array.size == first)
+        head += bytes([form]) + array.size.to_bytes(3, "little")
+        first = array.size if first is None else first
+        if role in "mrwf":
+            # A sum that is not added to has not been written yet.
+            unwritten = role == "w" and name in _ADDING and not arguments[-1]
+            contents += bytes(array.nbytes) if unwritten else array.tobytes()
+    return head + contents
+
+
+def record() -> dict[str, list[bytes]]:
+    """Leaves the kernels wrapped, so it needs a process of its own."""
+    calls: dict[str, set[bytes]] = defaultdict(set)
+
+    def wrapped(name: str, kernel: Callable[..., int]) -> Callable[..., int]:
+        def call(*arguments: Any) -> int:
+            if len(seed := _serialize(name, arguments)) <= 2 * MAX_BYTES:
+                calls[name].add(seed)
+            return kernel(*arguments)
+
+        return call
+
+    for name in ROLES:
+        setattr(native, name, wrapped(name, getattr(native, name)))
+    resync.crc32c = native.crc32c
+    for message, base in cases():
+        with suppress(gw.DecodeError):
+            limits = gw.Limits(max_bytes=1 << 20)
+            gw.decode(message, base=base and gw.decode(base), limits=limits, threads=1)
+            gw.salvage(message[:10] + message[11:], limits=limits)
+    return {name: sorted(seeds, key=zlib.crc32)[:_MOST_SEEDS] for name, seeds in calls.items()}

@@ -1,0 +1,3 @@
+"""The Python targets. Each module has `check(data)`, which raises on a finding, and `seeds()`."""
+
+NAMES = ("message", "incremental", "salvage", "differential", "codec")

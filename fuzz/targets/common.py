@@ -1,0 +1,67 @@
+"""What the targets for messages share."""
+
+import pickle
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import gradwire as gw
+from gradwire.coders import registry
+
+from ..decoders import keyed
+from ..seeds import base_for
+
+# Enough for segments that go to threads, and little enough to keep each input fast.
+LIMITS = gw.Limits(max_bytes=1 << 18)
+
+Bits = dict[Any, tuple[str, tuple[int, ...], bytes]]
+
+
+class Verbatim:
+    """A plug-in that checks nothing, so that the package must."""
+
+    name = "verbatim"
+
+    def compress(self, data: bytes) -> bytes:
+        return data
+
+    def decompress(self, data: bytes, size: int) -> bytes:
+        return data
+
+
+def prepare(plug_in: bool = True) -> None:
+    # Each input with an unknown coder would otherwise search the installed packages again.
+    registry._installed = cache(registry._installed)
+    if plug_in:
+        gw.register_coder(Verbatim())
+
+
+@cache
+def _decoded(base: bytes) -> Any:
+    return gw.decode(base)
+
+
+def arguments_for(data: bytes) -> dict[str, Any]:
+    base = base_for(data)
+    return {"base": base and _decoded(base), "limits": LIMITS}
+
+
+def attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The result, or the refusal. Any other exception is a finding."""
+    try:
+        return call(*arguments, **options)
+    except gw.DecodeError as error:
+        assert str(pickle.loads(pickle.dumps(error))) == str(error)
+        return error
+
+
+def refused(outcome: object) -> bool:
+    return isinstance(outcome, gw.DecodeError)
+
+
+def bits(decoded: Any) -> Bits:
+    found = {}
+    for key, tensor in keyed(decoded).items():
+        array = tensor.to_dense() if isinstance(tensor, gw.Sparse) else tensor
+        found[key] = array.dtype.name, array.shape, array.tobytes()
+    return found

@@ -1,0 +1,64 @@
+"""`Decoder` and `Reader`: however the bytes arrive, the result is that of `decode`."""
+
+import io
+import random
+import tempfile
+import zlib
+from typing import Any
+
+import gradwire as gw
+
+from ..seeds import messages as seeds
+from .common import arguments_for, attempt, bits, prepare, refused
+
+__all__ = ["check", "prepare", "seeds"]
+
+
+def _feed(data: bytes, rng: random.Random, **options: Any) -> dict[Any, Any]:
+    decoder, found, at = gw.Decoder(**options), {}, 0
+    try:
+        while at < len(data):
+            size = rng.choice((1, 5, 12, 100, len(data), max(decoder.needed, 1)))
+            found |= decoder.feed(data[at : at + size])
+            at += size
+        decoder.close()
+    except gw.DecodeError as error:
+        assert attempt(decoder.feed, b"") is error and not decoder.done
+        raise
+    assert decoder.done and not decoder.needed
+    return found
+
+
+def _read(data: bytes, rng: random.Random, **options: Any) -> Any:
+    if rng.random() < 0.05:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            return gw.load(file.name, **options)
+    stream = io.BytesIO(data)
+    with gw.Reader(stream, **options) as reader:
+        if rng.random() < 0.5:
+            assert reader.at_end() == (not data)
+            attempt(lambda: reader.metadata)
+        assert reader.structure in ("tensor", "list", "mapping")
+        found = reader.read()
+    if stream.read(1):
+        raise gw.CorruptError("bytes follow the message")
+    return found
+
+
+def check(data: bytes) -> None:
+    rng = random.Random(zlib.crc32(data))
+    options = {**arguments_for(data), "dense": rng.random() < 0.7}
+    decoded = attempt(gw.decode, data, **options)
+    outcomes = [attempt(way, data, rng, **options) for way in (_feed, _read)]
+    assert all(refused(outcome) == refused(decoded) for outcome in outcomes)
+    # Entries may describe more than can be made dense.
+    if refused(decoded) or refused(attempt(gw.verify, data, **{**options, "dense": True})):
+        return
+    expected = bits(decoded)
+    assert all(bits(outcome) == expected for outcome in outcomes)
+    names = [key for key in expected if rng.random() < 0.5]
+    like = decoded if rng.random() < 0.5 else None
+    chosen = _feed(data, rng, names=names, like=like, **options)
+    assert bits(chosen) == {key: expected[key] for key in names}
