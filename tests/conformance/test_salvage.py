@@ -8,36 +8,16 @@ import numpy as np
 import pytest
 
 import gradwire as gw
+from fuzz.decoders import keyed
 from fuzz.forge import blocks, fields, ids, records, tensors
 from fuzz.generate import generate
+from fuzz.targets.salvage import assert_truthful
 from gradwire.salvaging import LostBytes
 
 
-def keyed(decoded):
-    if isinstance(decoded, dict):
-        return decoded
-    return dict(enumerate(decoded if isinstance(decoded, list) else [decoded]))
-
-
 def salvage_checked(data, truth, base=None):
-    """Salvages, and checks every value and the account against the undamaged tensors."""
     found = gw.salvage(data, base=base)
-
-    def true(key):
-        # Without its preamble, a tensor with the empty name is known only by its number.
-        return truth[key] if key in truth or found.structure else truth[""]
-
-    for key, values in found.intact.items():
-        assert (values.dtype, values.shape) == (true(key).dtype, true(key).shape)
-        assert values.tobytes() == true(key).tobytes()
-    for key, part in found.partial.items():
-        expected = np.zeros(part.values.size, part.values.dtype)
-        for proven in part.ranges:
-            expected[proven.start : proven.stop] = true(key).ravel()[proven.start : proven.stop]
-        assert part.values.tobytes() == expected.tobytes()
-    if found.count is not None:
-        lost = sum(len(run.numbers) for run in found.lost_tensors)
-        assert found.count == len(truth) == len(found.intact) + len(found.partial) + lost
+    assert_truthful(found, truth)
     return found
 
 

@@ -1,0 +1,90 @@
+"""Three decoders give what each vector requires. The vectors cover the spec and never change."""
+
+import hashlib
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import gradwire as gw
+from fuzz.agree import package_at
+from fuzz.decoders import ask_package
+from gradwire._kernels import LEVELS, simd_level, use_simd
+from spec.reference import CLASS_OF, answer
+from spec.vectors import run
+
+VECTORS = run.load()
+SPEC = (run.DIRECTORY.parent / "format.md").read_text(encoding="utf-8")
+
+
+def fed(size, data, **options):
+    decoder, tensors = gw.Decoder(**options), {}
+    for at in range(0, len(data), size):
+        tensors |= decoder.feed(data[at : at + size])
+    decoder.close()
+    return tensors
+
+
+def verified(data, **options):
+    """Any refusal is `verify`'s own."""
+    gw.verify(data, **options)
+    try:
+        return gw.decode(data, **options)
+    except gw.DecodeError as error:
+        pytest.fail(f"verify passed what decode refuses: {error}")
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_decode(level):
+    assert run.check(package_at(level), VECTORS, refusals=True) == []
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    "way", [partial(fed, 7), partial(fed, 1 << 20), verified], ids=["pieces", "whole", "verify"]
+)
+def test_the_other_ways_to_read(way, level):
+    before = simd_level()
+    use_simd(level)
+    try:
+        assert run.check(partial(ask_package, decode=way), VECTORS, refusals=True) == []
+    finally:
+        use_simd(before)
+
+
+def test_the_reference():
+    assert run.check(answer, VECTORS, refusals=True) == []
+
+
+def test_rust(rust):
+    assert run.check(rust.ask, VECTORS, refusals=True) == []
+
+
+def test_every_refusal_of_the_spec_has_a_vector_of_its_class():
+    rules, _, table = SPEC.partition("## 12. Refusals")
+    rows = re.findall(r"^\| (\w+) \|.*\| (`.*`) \|$", table, re.MULTILINE)
+    classes = {name: row for row, names in rows for name in re.findall(r"`(.+?)`", names)}
+    assert set(re.findall(r"\[`([a-z0-9-]+)`\]", rules)) - {"brackets"} == set(classes)
+    assert dict(CLASS_OF) == classes
+    refused = {(v.expect["refusal"], v.expect["error"]) for v in VECTORS if "error" in v.expect}
+    assert refused == set(classes.items())
+
+
+def test_every_file_is_in_the_manifest():
+    files = [path.relative_to(run.DIRECTORY).as_posix() for path in run.DIRECTORY.glob("*/*.gw")]
+    assert sorted(files) == sorted(vector.file for vector in VECTORS)
+
+
+def digest(vector):
+    """Of all that a decoder sees or must give. A comment may be improved."""
+    fixed = json.dumps([vector.request(), vector.needs, vector.expect], sort_keys=True)
+    return hashlib.sha256(fixed.encode()).hexdigest()[:16]
+
+
+def test_vectors_are_frozen():
+    frozen = Path(__file__).with_name("frozen_vectors.txt").read_text().splitlines()
+    present = [f"{digest(vector)} {vector.file}" for vector in VECTORS]
+    assert not set(frozen) - set(present), "a vector was changed or removed"
+    assert not set(present) - set(frozen), "append a new vector's line to frozen_vectors.txt"
