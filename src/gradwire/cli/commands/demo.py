@@ -1,0 +1,40 @@
+"""Round-trip a sample of real gradients under a few codecs."""
+
+import argparse
+from importlib import resources
+
+import gradwire as gw
+
+from ..failures import Exit
+from ..formats.choosing import open_checkpoint
+from ..measuring import measure, show_measurements
+from ..text import counted, show, size
+
+_CODECS = (
+    "lossless",
+    "affine(bits=8)",
+    "topk(ratio=0.1) + affine(bits=8)",
+    "topk(ratio=0.01) + affine(bits=8)",
+    "budget(bits=2)",
+    "budget(bits=1)",
+    "budget(bits=0.25)",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(given: argparse.Namespace) -> Exit:
+    sample = resources.files("gradwire.cli") / "demo_sample.npz"
+    with resources.as_file(sample) as path, open_checkpoint(str(path)) as tensors:
+        found = measure(tensors, _CODECS, threads=1)
+    held = f"{counted(tensors.value_count, 'float32 value')} ({size(tensors.nbytes)})"
+    show(f"Encoded and decoded {held} of real gradients: slices from")
+    show("distilgpt2 (huggingface.co/distilbert/distilgpt2, Apache-2.0).")
+    show()
+    show_measurements(found)
+    show()
+    show(f"error is |x - decoded|^2 / |x|^2. Times are with the {gw.simd_level()} kernels.")
+    show("Try your own tensors with: gradwire compare FILE")
+    return Exit.DONE

@@ -1,0 +1,188 @@
+"""Compress a file of tensors into a message."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import gradwire as gw
+
+from .. import options
+from ..failures import Exit, Failure, blaming
+from ..files import File, Output
+from ..formats.checkpoint import Array, Checkpoint
+from ..formats.choosing import open_base, open_checkpoint
+from ..formats.nesting import check_outline
+from ..progress import Progress
+from ..text import counted, figure, say, size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN", help=options.INPUT_HELP)
+    options.add_output(parser)
+    parser.add_argument(
+        "-c",
+        "--codec",
+        type=options.codec,
+        default="lossless",
+        help='such as "budget(bits=2)"; `gradwire codecs` lists them (default: lossless)',
+    )
+    parser.add_argument(
+        "--rule",
+        type=_rule,
+        action="append",
+        default=[],
+        metavar="GLOB=CODEC",
+        help="another codec for the names that match; repeat it, and the first match wins",
+    )
+    parser.add_argument("--base", metavar="FILE", help="send the difference from this checkpoint")
+    parser.add_argument(
+        "--per-tensor",
+        action="store_true",
+        help="apply a budget to each tensor alone, so that only one is in memory at a time",
+    )
+    parser.add_argument(
+        "--tensors-only",
+        action="store_true",
+        help="leave out a checkpoint's nesting and its values that are not tensors",
+    )
+    parser.add_argument(
+        "--nonfinite",
+        choices=("raise", "keep"),
+        default="raise",
+        help="whether a lossy codec refuses NaN and infinity (the default) or keeps them",
+    )
+    parser.add_argument("--seed", type=int, help="fix every random choice")
+    options.add_limits(parser)
+    options.add_threads(parser)
+    options.add_quiet(parser)
+
+
+def _rule(text: str) -> tuple[str, gw.Codec]:
+    glob, _, codec = text.partition("=")
+    if not glob or not codec or "(" in glob:
+        raise argparse.ArgumentTypeError(f"expected one like '*.bias=lossless', not {text!r}")
+    return glob, options.codec(codec)
+
+
+def run(given: argparse.Namespace) -> Exit:
+    options.check_one_pipe(given.input, given.base)
+    output = Output(given.output, given.force, keep=[given.input, given.base])
+    with (
+        Progress("encoding", quiet=given.quiet) as progress,
+        open_checkpoint(given.input, given.no_limits) as source,
+        open_base(given.base, given.no_limits) as base,
+        blaming(given.input),
+    ):
+        if not source:
+            raise Failure("the file holds no tensors")
+        rules = _rules(given, source)
+        settings = {
+            "metadata": None if given.tensors_only else _checked_metadata(source),
+            "seed": given.seed,
+            "nonfinite": given.nonfinite,
+            "base": base,
+            "threads": given.threads,
+        }
+        tensors = _counted(source, progress)
+        with output.open() as file:
+            if given.per_tensor:
+                written = _write_each(file, tensors, rules, settings)
+            else:
+                written = _write_together(file, tensors, rules, settings)
+    if not given.quiet:
+        rate = f", {figure(8 * written / source.value_count)} bits a value" if source.nbytes else ""
+        sizes = (
+            f"{size(source.nbytes)} -> {size(written)} ({figure(source.nbytes / written)}x{rate})"
+        )
+        say(f"{output.label}: {counted(len(source), 'tensor')}, {sizes}")
+    return Exit.DONE
+
+
+def _rules(given: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]:
+    rules: dict[str, gw.Codec] = {}
+    for glob, codec in given.rule:
+        # A mistyped rule would leave lossy what the user meant to keep exact.
+        if not any(glob == name or fnmatchcase(name, glob) for name in source):
+            raise Failure(f"no tensor's name matches {glob!r}; the first is {next(iter(source))!r}")
+        rules.setdefault(glob, codec)
+    rules.setdefault("*", given.codec)
+    return rules
+
+
+def _checked_metadata(source: Checkpoint) -> Mapping[str, Any] | None:
+    try:
+        check_outline(source.metadata.get("torch"))
+        gw.encode({}, metadata=source.metadata)
+    except (Failure, gw.InputError) as error:
+        raise Failure(f"{error}; --tensors-only leaves out all but the tensors") from None
+    return source.metadata or None
+
+
+def _counted(source: Checkpoint, progress: Progress) -> Checkpoint:
+    """Asking for a tensor shows that the one before it is done."""
+    progress.total, fetched = source.nbytes, 0
+
+    def fetch(name: str) -> Array:
+        nonlocal fetched
+        progress.done = fetched
+        fetched += source.forms[name].nbytes
+        return source[name]
+
+    return replace(source, fetch=fetch)
+
+
+class _Counting:
+    """A pipe cannot tell how much has gone into it."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self.count = file, 0
+
+    def write(self, data: memoryview) -> int:
+        taken = self._file.write(data)
+        self.count += taken
+        return taken
+
+
+def _write_together(
+    file: File, tensors: Checkpoint, rules: dict[str, gw.Codec], settings: dict[str, Any]
+) -> int:
+    if any(str(codec).startswith("budget(") for codec in rules.values()):
+        _check_memory(tensors)
+    try:
+        codec = rules if len(rules) > 1 else rules["*"]
+        return gw.save(file, tensors.structured(), codec, **settings)
+    except gw.BudgetError as error:
+        raise Failure(f"{error}; give a larger budget, or use a codec without one") from None
+
+
+def _check_memory(tensors: Checkpoint) -> None:
+    """The system would kill the process without a word."""
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if max(tensors.nbytes, 4 * tensors.value_count) > memory:
+            why = "a budget is shared among all tensors, and they do not fit in memory together"
+            raise Failure(f"{why}: pass --per-tensor", Exit.SYSTEM)
+
+
+def _write_each(
+    file: File, tensors: Checkpoint, rules: dict[str, gw.Codec], settings: dict[str, Any]
+) -> int:
+    sink, exact = _Counting(file), 0
+    try:
+        writer = gw.Writer(sink, rules, structure=tensors.structure, **settings)
+    except gw.CodecError:
+        raise Failure("--per-tensor takes budget(bits=) or budget(error=), not bytes=") from None
+    with writer:
+        for name, tensor in tensors.items():
+            key = name if tensors.structure == "mapping" else None
+            try:
+                writer.write(key, tensor)
+            except gw.BudgetError:
+                writer.write(key, tensor, "lossless")
+                exact += 1
+    if exact:
+        say(f"note: {counted(exact, 'tensor')} too small for a budget of their own went lossless")
+    return sink.count

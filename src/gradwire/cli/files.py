@@ -1,0 +1,115 @@
+"""Paths and pipes. An input can always seek, and an output appears whole or not at all."""
+
+import mmap
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, TypeAlias
+
+from .failures import Failure
+
+File: TypeAlias = IO[bytes]
+
+
+@contextmanager
+def open_input(path: str) -> Iterator[File]:
+    """A pipe is copied to a temporary file first, so that it need not fit in memory."""
+    with ExitStack() as stack:
+        file: File = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        if file.isatty():
+            raise Failure("the input is a terminal: pipe a file in, or name one")
+        if path == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            file = copy
+        yield file
+
+
+def length_of(file: File) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def mapped(file: File) -> mmap.mmap | bytes:
+    """The whole file as a buffer, whose pages the system may drop and read again."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if length_of(file) else b""
+
+
+class Output:
+    """Refuses a target at once, before any work. Not even `force` replaces a file in `keep`."""
+
+    def __init__(self, path: str, force: bool, keep: Iterable[str | None] = ()) -> None:
+        self.path, self._force = path, force
+        self.label = "standard output" if path == "-" else path
+        self._is_stream = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
+        if path == "-":
+            if sys.stdout.isatty():
+                raise Failure("the output is binary, and would go to a terminal: redirect it")
+        elif os.path.isdir(path) or not os.path.basename(path):
+            raise Failure(f"the output {path!r} is not a file's name")
+        elif not self._is_stream and os.path.lexists(path):
+            for other in filter(None, keep):
+                with suppress(OSError):
+                    if os.path.samefile(path, other):
+                        raise Failure("the output would replace an input", source=path)
+            if not force:
+                raise self._exists()
+        elif not self._is_stream and not os.path.isdir(os.path.dirname(path) or "."):
+            raise Failure("there is no such folder", source=os.path.dirname(path))
+
+    @contextmanager
+    def open(self, seekable: bool = False) -> Iterator[File]:
+        """With `seekable`, a pipe gets its bytes only once they are all known."""
+        try:
+            with self._stream(seekable) if self._is_stream else self._replacement() as file:
+                yield file
+        except OSError as error:
+            # The temporary file's name would mean nothing to the user.
+            raise OSError(error.errno, error.strerror or str(error), self.label) from None
+
+    def _exists(self) -> Failure:
+        return Failure("the file exists: pass --force to replace it", source=self.path)
+
+    @contextmanager
+    def _stream(self, seekable: bool) -> Iterator[File]:
+        with ExitStack() as stack:
+            is_pipe = self.path == "-"
+            stream = sys.stdout.buffer if is_pipe else stack.enter_context(open(self.path, "wb"))
+            if seekable:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                yield copy
+                copy.seek(0)
+                shutil.copyfileobj(copy, stream)
+            else:
+                yield stream
+            stream.flush()
+
+    @contextmanager
+    def _replacement(self) -> Iterator[File]:
+        target = os.path.realpath(self.path)
+        temporary = os.path.join(os.path.dirname(target), f".gradwire-{os.urandom(8).hex()}.tmp")
+        try:
+            with open(temporary, "xb") as file:
+                with suppress(OSError):
+                    shutil.copymode(target, temporary)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            self._publish(temporary, target)
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+
+    def _publish(self, temporary: str, target: str) -> None:
+        if not self._force:
+            # Unlike a rename, a link fails if the name was taken while the work ran.
+            with suppress(OSError):
+                return os.link(temporary, target)
+            # Either it was, or this file system has no links.
+            if os.path.lexists(target):
+                raise self._exists()
+        os.replace(temporary, target)

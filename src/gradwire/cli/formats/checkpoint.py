@@ -1,0 +1,81 @@
+"""What every format is read into, and written from."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+
+class Form(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def named(cls, dtype: str, shape: tuple[int, ...]) -> "Form":
+        return cls(np.dtype(getattr(ml_dtypes, dtype, dtype)), tuple(shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Checkpoint(Mapping[str, Array]):
+    """Tensors whose forms are known, and whose values are read on each look-up and not kept.
+
+    `structure` is "mapping", "list" or "tensor"; outside a mapping, names are numbers as text.
+    `metadata` is whatever else it takes to write the file again.
+    """
+
+    forms: dict[str, Form]
+    fetch: Callable[[str], Array]
+    structure: str = "mapping"
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def holding(cls, tensors: Any, metadata: dict[str, Any]) -> "Checkpoint":
+        """Of what `gw.decode` gives."""
+        structure = "mapping"
+        if not isinstance(tensors, Mapping):
+            structure = "list" if isinstance(tensors, list) else "tensor"
+            tensors = dict(enumerate(tensors if structure == "list" else [tensors]))
+        arrays = {str(key): array for key, array in tensors.items()}
+        forms = {name: Form(array.dtype, array.shape) for name, array in arrays.items()}
+        return cls(forms, arrays.__getitem__, structure, metadata)
+
+    @property
+    def value_count(self) -> int:
+        return sum(form.size for form in self.forms.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(form.nbytes for form in self.forms.values())
+
+    def structured(self) -> Any:
+        """As `gw.encode` takes it. A mapping stays lazy."""
+        if self.structure == "mapping":
+            return self
+        return list(self.values()) if self.structure == "list" else self["0"]
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self.forms:
+            raise KeyError(name)
+        return self.fetch(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.forms
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.forms)
+
+    def __len__(self) -> int:
+        return len(self.forms)

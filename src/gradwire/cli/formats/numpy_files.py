@@ -1,0 +1,116 @@
+"""NumPy's .npy, and .npz, which is a zip of those. Nothing is ever unpickled."""
+
+import lzma
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from numpy.lib import format as npy
+
+from ..failures import Failure, damaged
+from ..files import File, length_of
+from .checkpoint import Array, Checkpoint, Form
+from .elements import read_elements
+
+# zipfile reports encryption as a RuntimeError, and bz2 reports damage as an OSError.
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(EOFError, RuntimeError, OSError, ValueError),
+)
+# What could leave the folder that an archive is unpacked in, or that zip tools cut or rewrite.
+_UNSAFE_MEMBER = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.[ .]*/|[\\\x00-\x1f\x7f-\x9f]")
+
+
+def read_npy(file: File) -> Checkpoint:
+    form, fortran = _header(file, length_of(file), "the array")
+    start = file.tell()
+
+    def fetch(name: str) -> Array:
+        file.seek(start)
+        return read_elements(file, form, fortran)
+
+    return Checkpoint({"0": form}, fetch, "tensor")
+
+
+def read_npz(file: File) -> Checkpoint:
+    archive = zipfile.ZipFile(file)
+    members: dict[str, zipfile.ZipInfo] = {}
+    for member in archive.infolist():
+        if member.is_dir() and not member.file_size:
+            continue
+        name = member.filename.removesuffix(".npy")
+        if members.setdefault(name, member) is not member:
+            raise damaged(f"the archive holds {name!r} twice")
+
+    @contextmanager
+    def opened(name: str) -> Iterator[tuple[File, Form, bool]]:
+        try:
+            with archive.open(members[name]) as stream:
+                yield stream, *_header(stream, members[name].file_size, repr(name))
+        except _ZIP_ERRORS as error:
+            raise damaged(f"{name!r} cannot be read from the archive: {error}") from None
+
+    def fetch(name: str) -> Array:
+        with opened(name) as found:
+            return read_elements(*found)
+
+    forms = {}
+    for name in members:
+        with opened(name) as (_, form, _):
+            forms[name] = form
+    return Checkpoint(forms, fetch)
+
+
+def _header(file: File, length: int, what: str) -> tuple[Form, bool]:
+    magic = file.read(npy.MAGIC_LEN)
+    if not magic.startswith(npy.MAGIC_PREFIX):
+        raise Failure(f"{what} is not a NumPy array, so this zip file is not an .npz")
+    parse = npy.read_array_header_1_0 if magic[6:7] == b"\1" else npy.read_array_header_2_0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = parse(file)
+    except Exception as error:  # The header is Python source, and fails in all of that's ways.
+        raise damaged(f"the header of {what} cannot be read: {error}") from None
+    if dtype.hasobject:
+        raise Failure(f"{what} holds pickled Python objects, which gradwire never loads")
+    if dtype.kind == "V" and not dtype.names:
+        why = "NumPy saves bfloat16 and float8 without their dtype, so use safetensors for those"
+        raise Failure(f"{what} holds untyped bytes: {why}")
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise Failure(f"{what} has the dtype {dtype}, which gradwire lacks")
+    form, available = Form(dtype, shape), length - file.tell()
+    if min(shape, default=0) < 0 or form.nbytes > available:
+        raise damaged(f"{what} is cut: {dtype} {shape} does not fit in {available:,} bytes")
+    if form.nbytes < available:
+        why = "if several arrays were saved into one file, save them with numpy.savez"
+        raise damaged(f"{available - form.nbytes:,} bytes follow {what}: {why}")
+    return form, fortran
+
+
+def write_npy(file: File, tensors: Checkpoint) -> None:
+    if len(tensors) != 1:
+        raise Failure(f".npy holds one tensor, not {len(tensors)}: write .npz or .safetensors")
+    _check_dtypes(tensors)
+    npy.write_array(file, next(iter(tensors.values())), allow_pickle=False)
+
+
+def write_npz(file: File, tensors: Checkpoint) -> None:
+    _check_dtypes(tensors)
+    for name in tensors:
+        # numpy.load would give the tensor "a" to someone who asks for "a.npy".
+        if _UNSAFE_MEMBER.search(name) or len(name.encode()) > 4096 or f"{name}.npy" in tensors:
+            raise Failure(f"the name {name!r} is not safe in a zip file: write .safetensors or .pt")
+    prefix = "" if tensors.structure == "mapping" else "arr_"
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in tensors:
+            with archive.open(f"{prefix}{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, tensors[name], allow_pickle=False)
+
+
+def _check_dtypes(tensors: Checkpoint) -> None:
+    for name, (dtype, _) in tensors.forms.items():
+        if dtype.name.startswith(("bfloat", "float8")):
+            raise Failure(f"NumPy's files have no {dtype} for {name!r}: write .safetensors or .pt")

@@ -1,0 +1,94 @@
+"""torch checkpoints, nested ones too. They are held in memory whole."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from typing import Any
+
+import gradwire as gw
+
+from ..failures import Failure, damaged, optional
+from ..files import File
+from ..messages import NO_LIMITS
+from ..text import say
+from .checkpoint import Array, Checkpoint, Form
+from .nesting import flatten, nest
+
+
+def read(file: File) -> Checkpoint:
+    torch = optional("torch", "reading a torch checkpoint")
+    # Before 2.6, a crafted file could run code even with weights_only (CVE-2025-32434).
+    if torch.__version__ < "2.6":
+        raise Failure("reading a torch checkpoint safely needs torch 2.6 or later")
+    _check_sums(file)
+    root = _load(torch, file)
+    tensors, outline = flatten(root, torch.is_tensor)
+    single = torch.is_tensor(root)
+    if single:
+        tensors = {"0": root}
+    forms = {}
+    for name, tensor in tensors.items():
+        try:
+            forms[name] = Form.named(str(tensor.dtype).removeprefix("torch."), tensor.shape)
+        except (TypeError, RuntimeError):
+            raise Failure(f"{name!r} is a kind of {tensor.dtype} that gradwire lacks") from None
+
+    def fetch(name: str) -> Array:
+        return _converted(name, tensors[name], "numpy")  # type: ignore[no-any-return]
+
+    metadata = {} if single or outline == ["tensors", len(tensors)] else {"torch": outline}
+    return Checkpoint(forms, fetch, "tensor" if single else "mapping", metadata)
+
+
+def _check_sums(file: File) -> None:
+    """torch writes a CRC for each member, and may load one that fails it."""
+    if file.read(2) == b"PK":
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # They are zero if the writer had turned them off.
+                for member in (member for member in archive.infolist() if member.CRC):
+                    with archive.open(member) as stream:
+                        while stream.read(1 << 22):
+                            pass
+        except Exception as error:
+            raise damaged(f"the torch checkpoint is damaged: {error}") from None
+    file.seek(0)
+
+
+def _load(torch: Any, file: File) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        if found and isinstance(error, pickle.UnpicklingError):
+            why = "which gradwire never loads: save only tensors, such as model.state_dict()"
+            raise Failure(f"the checkpoint holds a pickled {found[1]}, {why}") from None
+        # torch's advice to load without weights_only is not passed on.
+        why = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise damaged(f"torch cannot load the checkpoint: {why or type(error).__name__}") from None
+
+
+def _converted(name: str, tensor: Any, framework: str) -> Any:
+    """The library knows every dtype and layout of both frameworks, and checks sparse indices."""
+    return gw.decode(gw.encode({name: tensor}, "raw"), framework=framework, limits=NO_LIMITS)[name]
+
+
+def write(file: File, tensors: Checkpoint) -> None:
+    torch = optional("torch", "writing a torch checkpoint")
+    flat = {name: _converted(name, tensors[name], "torch") for name in tensors}
+    root: Any = flat
+    if tensors.structure != "mapping":
+        root = list(flat.values()) if tensors.structure == "list" else flat["0"]
+    elif "torch" in tensors.metadata:
+        try:
+            root = nest(tensors.metadata["torch"], flat)
+        except ValueError as error:
+            say(f"note: the checkpoint is written flat, since its outline does not fit: {error}")
+    try:
+        torch.save(root, file)
+    except RuntimeError as error:  # How torch reports a failed write.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
