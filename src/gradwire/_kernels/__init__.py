@@ -4,12 +4,18 @@ A kernel returns a negative status where a message breaks a rule; `REFUSALS` nam
 """
 
 import os
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
 from . import _native as native
 
-__all__ = ["LEVELS", "NOTHING", "REFUSALS", "native", "simd_level", "use_simd"]
+__all__ = ["LEVELS", "NOTHING", "REFUSALS", "ieee", "native", "simd_level", "use_simd"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 LEVELS = ("portable", "avx2", "avx512")[: native.BEST_LEVEL + 1]
 
@@ -28,6 +34,19 @@ REFUSALS = {
 NOTHING = np.empty(0, np.uint8)
 
 _level = LEVELS[-1]
+
+
+def ieee(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps subnormals during a call, even after `torch.set_flush_denormal(True)`.
+
+    Each kernel does so for itself, but methods also compute their scales in NumPy and Python.
+    """
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        return native.call_exactly(partial(function, *args, **kwargs))
+
+    return guarded
 
 
 def simd_level() -> str:

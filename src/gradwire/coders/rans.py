@@ -42,9 +42,9 @@ def count_tokens(tokens: Array, contexts: Contexts = NO_CONTEXTS) -> Array:
     return counts[:size]
 
 
-def _lanes(count: int, size: int) -> int:
-    """Lanes buy speed at about three bytes each: 0.3% of the stream, or 0.6% if symbols are cheap."""
-    wanted = min(max(size >> 10, min(count >> 10, size >> 9), 1), 64)
+def _lanes(count: int, size: int, hasty: bool) -> int:
+    """Lanes buy speed at about three bytes each: 0.3% of the stream, or more if symbols are many."""
+    wanted = min(max(size >> 10, min(count >> 10, size // (300 if hasty else 700)), 1), 128)
     return 1 << (wanted.bit_length() - 1)
 
 
@@ -52,7 +52,12 @@ class RansPlan:
     """Tables fitted to some symbols. `size` is, to within a few bytes, what `write` will give."""
 
     def __init__(
-        self, symbols: Array, width: int, decaying: bool, contexts: Contexts = NO_CONTEXTS
+        self,
+        symbols: Array,
+        width: int,
+        decaying: bool,
+        contexts: Contexts = NO_CONTEXTS,
+        hasty: bool = False,
     ) -> None:
         self._symbols, self._width, self._contexts = symbols, width, contexts
         count = symbols.size
@@ -73,7 +78,7 @@ class RansPlan:
         fitted = self._frequencies, self._resolutions
         bits = native.rans_fit(counts, self._mantissa, self._shift, least, MAX_RESOLUTION, *fitted)
         self._bits = bits
-        self._lanes = _lanes(count, bits >> 3)
+        self._lanes = _lanes(count, bits >> 3, hasty)
         self._constant = bits < 64 and contexts.tables == 1 and np.count_nonzero(counts) == 1
         self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
 
@@ -93,7 +98,7 @@ class RansPlan:
         )
         # A lone token leaves the state as it is, so there is nothing to walk through.
         tokens = NOTHING if self._constant else self._tokens
-        out = np.empty(tokens.size + 2 * self._lanes + 8, U16)
+        out = np.empty(tokens.size + 2 * self._lanes + 16, U16)
         coded = out[native.rans_encode(tokens, *self._contexts, *fitted, self._lanes, out) :]
         form = self._lanes.bit_length() - 1 | self._mantissa << 3
         fields = bytes((form, self._shift)) + varint(length) + varint(coded.size - 2 * self._lanes)

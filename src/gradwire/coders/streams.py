@@ -23,7 +23,9 @@ from .stored import Stored, symbols_of
 AUTO = "auto"
 
 # An entropy coder must save a hundredth of the packed size to be worth its time on both sides.
-_WORTHWHILE = 0.99
+_SAVING = 0.01
+# Coding a plane of fractions would double the time, for less than a hundredth of the element.
+_HASTY_SAVING = 0.035
 # Beyond this a table costs less than a Rice code's rounding to whole bits.
 _RICE_UP_TO = 1 << 13
 _SAMPLE = 4096
@@ -69,8 +71,10 @@ def write_stream(
     decaying: bool = False,
     width: int | None = None,
     contexts: Contexts | None = None,
+    hasty: bool = False,
 ) -> list[Buffer]:
-    """`decaying` says that small symbols are the common ones. `width` spares a pass, if known."""
+    """`decaying` says that small symbols are the common ones. `width` spares a pass, if known.
+    `hasty` says that the stream is a small part of its block, so speed counts for more."""
     if width is None:
         width = native.symbol_width(symbols)
     if coder in (AUTO, "rans") and contexts and width:
@@ -79,7 +83,7 @@ def write_stream(
         fields += [part for side in classes for part in write_stream(side, 8)]
         return RansPlan(symbols, width, decaying, contexts).write(fields)
     if coder == AUTO:
-        plan = _smallest(symbols, width, decaying)
+        plan = _smallest(symbols, width, decaying, hasty)
         if plan:
             return plan.write()
     elif coder == "rans":
@@ -93,22 +97,24 @@ def write_stream(
     return [bytes((NONE, width)), pack(symbols, width)]
 
 
-def _smallest(symbols: Array, width: int, decaying: bool) -> RansPlan | RicePlan | None:
-    count = symbols.size
-    least = packed_size(count, width) * _WORTHWHILE
+def _smallest(
+    symbols: Array, width: int, decaying: bool, hasty: bool
+) -> RansPlan | RicePlan | None:
+    count, saving = symbols.size, _HASTY_SAVING if hasty else _SAVING
+    least = packed_size(count, width) * (1 - saving)
     best: RansPlan | RicePlan | None = None
     if decaying and least > 3 and count <= _RICE_UP_TO:
         rice = RicePlan(symbols, width)
         if rice.size < least:
             best, least = rice, rice.size
-    if least > 12 and not _looks_uniform(symbols, width):
-        rans = RansPlan(symbols, width, decaying)
+    if least > 12 and not _looks_uniform(symbols, width, saving):
+        rans = RansPlan(symbols, width, decaying, hasty=hasty)
         if rans.size < least:
             best = rans
     return best
 
 
-def _looks_uniform(symbols: Array, width: int) -> bool:
+def _looks_uniform(symbols: Array, width: int, saving: float) -> bool:
     """Whether a sample's rate of collisions shows that no coder could be worthwhile."""
     if symbols.itemsize > 1 or symbols.size < 8 * _SAMPLE:
         return False
@@ -116,4 +122,4 @@ def _looks_uniform(symbols: Array, width: int) -> bool:
     sample = symbols[: symbols.size // 128 * 128].reshape(128, -1)[:, : _SAMPLE // 128].ravel()
     counts = count_tokens(sample).astype(np.int64)
     collisions = (int(counts @ counts) - _SAMPLE) / (_SAMPLE * (_SAMPLE - 1))
-    return collisions * (1 << width) < 1 + 0.007 * width
+    return collisions * (1 << width) < 1 + 0.7 * saving * width

@@ -61,7 +61,7 @@ class RawBlock(Block):
             planes = np.ascontiguousarray(elements.view(U8).reshape(self.count, -1).T)
         parts: list[Buffer] = [bytes((dtype.id | _PLANES,))]
         for plane in planes:
-            parts += write_stream(plane, 8, coder)
+            parts += write_stream(plane, 8, coder, hasty=dtype.size > 1)
         return plain if coder == "auto" and sum(map(len, parts)) > elements.nbytes else parts
 
     def streams(self) -> Iterable[Symbols]:

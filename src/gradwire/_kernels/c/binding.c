@@ -60,7 +60,22 @@ static PyObject *use_level(PyObject *module, PyObject *wanted) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"use_level", use_level, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static int64_t call_back(const gw_arg *a) {
+    PyObject **slot = a->data;
+    *slot = PyObject_CallNoArgs(*slot);
+    return 0;
+}
+
+/* Calls Python in the floating-point mode that kernels get. */
+static PyObject *call_exactly(PyObject *module, PyObject *function) {
+    (void)module;
+    gw_run(call_back, &(gw_arg){.data = &function});
+    return function;
+}
+
+static PyMethodDef functions[] = {{"use_level", use_level, METH_O, NULL},
+                                  {"call_exactly", call_exactly, METH_O, NULL},
+                                  {NULL, NULL, 0, NULL}};
 
 static PyMethodDef kernel_functions[] = {
 #define X(name, arguments) {#name, (PyCFunction)(void (*)(void))call, METH_FASTCALL, NULL},

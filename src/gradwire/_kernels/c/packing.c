@@ -5,7 +5,9 @@ INLINE int64_t width_of(int size, const void *symbols, size_t n) {
     /* Or-ing whole words and folding them afterwards serves every size with one loop. */
     uint64_t all = 0;
     size_t words = n * size / 8;
-    for (size_t i = 0; i < words; i++) all |= load(8, symbols, i);
+    const uint64_t tops = ~0ull / low_bits(8 * size) << (8 * size - 1);
+    for (size_t from = 0; from < words && !(all & tops); from += 256)
+        for (size_t i = from, end = MIN(words, from + 256); i < end; i++) all |= load(8, symbols, i);
     for (int half = 32; half >= 8 * size; half /= 2) all = (all >> half) | (all & low_bits(half));
     for (size_t i = words * 8 / size; i < n; i++) all |= load(size, symbols, i);
     return bitlen(all);

@@ -32,11 +32,16 @@ INLINE int64_t join(int size, const gw_arg *given, size_t n, bool rotate, void *
         REQUIRE(bytes_of(given[k]) == n);
         planes[k] = given[k].data;
     }
-    NO_OVERLAP for (size_t i = 0; i < n; i++) {
-        UNROLL for (int half = 0; half < size / 2; half++) {
-            uint16_t bits = (uint16_t)(planes[2 * half][i] | planes[2 * half + 1][i] << 8);
-            if (rotate && half == size / 2 - 1) bits = (uint16_t)(bits >> 1 | bits << 15);
-            store(2, elements, i * (size / 2) + half, bits);
+    for (size_t from = 0; from < n; from += 256) {
+        size_t end = MIN(n, from + 256);
+        prefetch(elements, from * size + 4096, 256 * size);
+        for (int k = 0; k < size; k++) prefetch(planes[k] + from, 1024, 256);
+        NO_OVERLAP for (size_t i = from; i < end; i++) {
+            UNROLL for (int half = 0; half < size / 2; half++) {
+                uint16_t bits = (uint16_t)(planes[2 * half][i] | planes[2 * half + 1][i] << 8);
+                if (rotate && half == size / 2 - 1) bits = (uint16_t)(bits >> 1 | bits << 15);
+                store(2, elements, i * (size / 2) + half, bits);
+            }
         }
     }
     return 0;

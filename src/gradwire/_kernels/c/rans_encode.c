@@ -11,7 +11,51 @@ typedef struct {
     uint32_t cells[MAX_TABLES * TOKENS];
     uint16_t *words;
     unsigned lanes, resolution;
+#if defined(GW_AVX512)
+    /* The bytes of 256 cells, for lookups by permutation: the first 2^early tokens of each table. */
+    _Alignas(64) uint8_t planes[4][TOKENS];
+    unsigned early;
+#endif
 } encoder;
+
+/* The cell of each of `n` tokens. `tables` is NULL without contexts. */
+INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tables, size_t n,
+                    uint32_t *restrict cells) {
+    size_t i = 0;
+#if defined(GW_AVX512)
+    /* Unpacking works within quarters of a vector, so the tokens are first dealt out to match. */
+    const __m512i deal = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    for (; i + 64 <= n; i += 64) {
+        __m512i index = _mm512_loadu_si512(tokens + i), bytes[4];
+        uint64_t late = 0;
+        if (tables) {
+            late = _mm512_cmpge_epu8_mask(index, _mm512_set1_epi8((char)(1 << e->early)));
+            index = _mm512_add_epi8(index, _mm512_slli_epi16(_mm512_loadu_si512(tables + i), (int)e->early));
+        }
+        index = _mm512_permutexvar_epi32(deal, index);
+        UNROLL for (int k = 0; k < 4; k++) bytes[k] = look_up_bytes((const __m512i *)e->planes[k], index);
+        __m512i freq = _mm512_unpacklo_epi8(bytes[0], bytes[1]), sum = _mm512_unpacklo_epi8(bytes[2], bytes[3]);
+        _mm512_storeu_si512(cells + i, _mm512_unpacklo_epi16(freq, sum));
+        _mm512_storeu_si512(cells + i + 16, _mm512_unpackhi_epi16(freq, sum));
+        freq = _mm512_unpackhi_epi8(bytes[0], bytes[1]), sum = _mm512_unpackhi_epi8(bytes[2], bytes[3]);
+        _mm512_storeu_si512(cells + i + 32, _mm512_unpacklo_epi16(freq, sum));
+        _mm512_storeu_si512(cells + i + 48, _mm512_unpackhi_epi16(freq, sum));
+        for (; late; late &= late - 1) {
+            size_t at = i + (size_t)__builtin_ctzll(late);
+            cells[at] = e->cells[tables[at] * TOKENS + tokens[at]];
+        }
+    }
+#endif
+    /* The empty statement keeps compilers from using gathers, which are slower than plain loads. */
+    for (; i + 4 <= n; i += 4) {
+        UNROLL for (size_t k = i; k < i + 4; k++) {
+            uint32_t cell = e->cells[(tables ? tables[k] * TOKENS : 0) + tokens[k]];
+            __asm__("" : "+r"(cell));
+            cells[k] = cell;
+        }
+    }
+    for (; i < n; i++) cells[i] = e->cells[(tables ? tables[i] * TOKENS : 0) + tokens[i]];
+}
 
 INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **words) {
     uint32_t freq = cell & 0xFFFF;
@@ -22,18 +66,15 @@ INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **
     return (x / freq << resolution) + x % freq + (cell >> 16);
 }
 
-/* Each rounds_* codes whole rounds of `n` symbols; `tables` is NULL without contexts. */
-INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint8_t *tokens,
-                          const uint8_t *tables, size_t n) {
+/* Each rounds_* codes whole rounds of `n` symbols, given their cells. */
+INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cells, size_t n) {
     uint32_t x[MAX_LANES];
     uint16_t *words = e->words;
     const unsigned resolution = e->resolution;
     for (unsigned lane = 0; lane < lanes; lane++) x[lane] = e->states[lane];
     for (size_t i = n; i; i -= lanes) {
         for (unsigned lane = lanes; lane--;) {
-            size_t at = i - lanes + lane;
-            uint32_t cell = e->cells[(tables ? tables[at] * TOKENS : 0) + tokens[at]];
-            x[lane] = push(x[lane], cell, resolution, &words);
+            x[lane] = push(x[lane], cells[i - lanes + lane], resolution, &words);
         }
     }
     for (unsigned lane = 0; lane < lanes; lane++) e->states[lane] = x[lane];
@@ -41,8 +82,7 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint8_t *token
 }
 
 #if defined(GW_AVX2)
-INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint8_t *tokens,
-                        const uint8_t *tables, size_t n) {
+INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
     __m256i states[MAX_LANES / 8];
     uint16_t *words = e->words;
     const __m256i up = _mm256_set1_epi32((int)e->resolution), low = _mm256_set1_epi32(0xFFFF);
@@ -52,12 +92,7 @@ INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint8_t *token
         for (unsigned v = vectors; v--;) {
             size_t at = i - 8 * (vectors - v);
             __m256i x = states[v];
-            __m256i index = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(tokens + at)));
-            if (tables) {
-                __m256i table = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(tables + at)));
-                index = _mm256_or_si256(index, _mm256_slli_epi32(table, 8));
-            }
-            __m256i cell = _mm256_i32gather_epi32((const int *)e->cells, index, 4);
+            __m256i cell = _mm256_loadu_si256((const void *)(cells + at));
             __m256i freq = _mm256_and_si256(cell, low);
             __m256i keep = _mm256_cmpgt_epi32(freq, _mm256_srlv_epi32(x, down));
             unsigned emit = 255 ^ (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(keep));
@@ -88,29 +123,27 @@ INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint8_t *token
 #endif
 
 #if defined(GW_AVX512)
-INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint8_t *tokens,
-                          const uint8_t *tables, size_t n) {
+INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
+    static const uint16_t low_halves[48] = {[17] = 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
     __m512i states[MAX_LANES / 16];
     uint16_t *words = e->words;
     const __m512i down = _mm512_set1_epi32(32 - (int)e->resolution);
+    const __m512i up = _mm512_set1_epi32((int)e->resolution);
     const __m512i slots = _mm512_set1_epi32(1 << e->resolution);
     for (unsigned v = 0; v < vectors; v++) states[v] = _mm512_loadu_si512(e->states + 16 * v);
     for (size_t i = n; i; i -= 16 * vectors) {
         UNROLL for (unsigned v = vectors; v--;) {
             size_t at = i - 16 * (vectors - v);
             __m512i x = states[v];
-            __m512i index = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(tokens + at)));
-            if (tables) {
-                __m512i table = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(tables + at)));
-                index = _mm512_or_si512(index, _mm512_slli_epi32(table, 8));
-            }
-            __m512i cell = _mm512_i32gather_epi32(index, e->cells, 4);
+            __m512i cell = _mm512_loadu_si512(cells + at);
             __m512i freq = _mm512_and_si512(cell, _mm512_set1_epi32(0xFFFF));
             __mmask16 emit = _mm512_cmpge_epu32_mask(_mm512_srlv_epi32(x, down), freq);
             unsigned count = (unsigned)__builtin_popcount(emit);
             words -= count;
-            _mm256_mask_storeu_epi16(words, (__mmask16)_bzhi_u32(0xFFFF, count),
-                                     _mm512_cvtepi32_epi16(_mm512_maskz_compress_epi32(emit, x)));
+            /* One permutation narrows the words and moves them to the top of the store. */
+            __m512i order = _mm512_loadu_si512(low_halves + count);
+            __m512i top = _mm512_permutexvar_epi16(order, _mm512_maskz_compress_epi32(emit, x));
+            _mm256_storeu_si256((void *)(words + count - 16), _mm512_castsi512_si256(top));
             x = _mm512_mask_srli_epi32(x, emit, x, 16);
             /* Every rounding is down, so the quotient is right or one short. */
             const int toward_zero = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
@@ -118,7 +151,7 @@ INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint8_t *tok
                                                _mm512_cvtepi32_ps(freq), toward_zero);
             __m512i q = _mm512_cvttps_epi32(ratio), gap = _mm512_sub_epi32(slots, freq);
             __m512i r = _mm512_sub_epi32(x, _mm512_mullo_epi32(q, freq));
-            x = _mm512_add_epi32(_mm512_slli_epi32(q, e->resolution), _mm512_srli_epi32(cell, 16));
+            x = _mm512_add_epi32(_mm512_sllv_epi32(q, up), _mm512_srli_epi32(cell, 16));
             x = _mm512_add_epi32(x, r);
             states[v] = _mm512_mask_add_epi32(x, _mm512_cmpge_epu32_mask(r, freq), x, gap);
         }
@@ -128,26 +161,27 @@ INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint8_t *tok
 }
 #endif
 
-INLINE void rounds(encoder *e, const uint8_t *tokens, const uint8_t *tables, size_t n) {
+INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     const unsigned lanes = e->lanes;
 #if defined(GW_AVX512)
-    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16 && lanes <= 64) {
-        if (lanes == 16) rounds_avx512(1, e, tokens, tables, n);
-        if (lanes == 32) rounds_avx512(2, e, tokens, tables, n);
-        if (lanes == 64) rounds_avx512(4, e, tokens, tables, n);
+    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16) {
+        if (lanes == 16) rounds_avx512(1, e, cells, n);
+        if (lanes == 32) rounds_avx512(2, e, cells, n);
+        if (lanes == 64) rounds_avx512(4, e, cells, n);
+        if (lanes == 128) rounds_avx512(8, e, cells, n);
         return;
     }
 #endif
 #if defined(GW_AVX2)
     if (e->resolution >= VECTOR_RESOLUTION && lanes >= 8) {
-        rounds_avx2(lanes / 8, e, tokens, tables, n);
+        rounds_avx2(lanes / 8, e, cells, n);
         return;
     }
 #endif
-    if (lanes == 1) rounds_scalar(1, e, tokens, tables, n);
-    if (lanes == 2) rounds_scalar(2, e, tokens, tables, n);
-    if (lanes == 4) rounds_scalar(4, e, tokens, tables, n);
-    if (lanes > 4) rounds_scalar(lanes, e, tokens, tables, n);
+    if (lanes == 1) rounds_scalar(1, e, cells, n);
+    if (lanes == 2) rounds_scalar(2, e, cells, n);
+    if (lanes == 4) rounds_scalar(4, e, cells, n);
+    if (lanes > 4) rounds_scalar(lanes, e, cells, n);
 }
 
 /* rans_encode(tokens, row classes, column classes, tables, floor, frequencies, resolutions, lanes,
@@ -159,7 +193,7 @@ KERNEL(rans_encode) {
     contexts c;
     REQUIRE(read_contexts(a + 1, n, &c) && lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
     REQUIRE(a[5].item == 2 && a[5].n == a[3].i * TOKENS && bytes_of(a[6]) == a[3].i);
-    REQUIRE(a[8].item == 2 && a[8].n >= n + 2 * lanes + 8);
+    REQUIRE(a[8].item == 2 && a[8].n >= n + 2 * lanes + 16);
     encoder e;
     e.words = (uint16_t *)a[8].data + a[8].n;
     e.lanes = (unsigned)lanes;
@@ -175,21 +209,30 @@ KERNEL(rans_encode) {
             sum += f;
         }
     }
+#if defined(GW_AVX512)
+    e.early = 8 - bitlen((unsigned)c.tables - 1);
+    for (unsigned i = 0; n >= 64 && i < TOKENS; i++) {
+        unsigned table = MIN(i >> e.early, (unsigned)c.tables - 1);
+        uint32_t cell = e.cells[table * TOKENS + (i & ((1u << e.early) - 1))];
+        for (int k = 0; k < 4; k++) e.planes[k][i] = (uint8_t)(cell >> 8 * k);
+    }
+#endif
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {
-        uint8_t tables[CHUNK];
+        _Alignas(64) uint8_t tables[CHUNK];
+        _Alignas(64) uint32_t cells[CHUNK];
         size_t from = (end - 1) / CHUNK * CHUNK, run = end - from;
-        if (c.tables > 1) pick_tables(&c, from, run, tables);
+        if (c.tables > 1) {
+            pick_tables(&c, from, run, tables);
+            look_up(&e, tokens + from, tables, run, cells);
+        } else {
+            look_up(&e, tokens + from, NULL, run, cells);
+        }
         while (run % lanes) {
             run--;
-            uint32_t cell = e.cells[(c.tables > 1 ? tables[run] * TOKENS : 0) + tokens[from + run]];
-            e.states[run % lanes] = push(e.states[run % lanes], cell, e.resolution, &e.words);
+            e.states[run % lanes] = push(e.states[run % lanes], cells[run], e.resolution, &e.words);
         }
-        if (c.tables > 1) {
-            rounds(&e, tokens + from, tables, run);
-        } else {
-            rounds(&e, tokens + from, NULL, run);
-        }
+        rounds(&e, cells, run);
         end = from;
     }
     e.words -= 2 * lanes;

@@ -33,6 +33,43 @@ KERNEL(rans_tokenize) {
     return BY_SIZE(a[0].item, tokenize, a[0].data, a[0].n, (unsigned)a[1].i, form, a[4].data);
 }
 
+#if defined(GW_AVX512)
+/* Where a few tokens are nearly all there is, as with exponents, comparing a vector with each of
+ * them beats counting one at a time. Gives how many of the tokens it counted. */
+static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
+    enum { COMMON = 16, SAMPLE = 512, RUN = 64 * 255 };
+    uint16_t seen[TOKENS] = {0};
+    uint8_t listed[TOKENS] = {0};
+    __m512i common[COMMON], sums[COMMON];
+    unsigned covered = 0, best[COMMON];
+    if (n < RUN) return 0;
+    for (size_t k = 0; k < SAMPLE; k++) seen[tokens[k / 16 * (n / (SAMPLE / 16)) + k % 16]]++;
+    for (int k = 0; k < COMMON; k++) {
+        uint32_t most = 0;
+        for (uint32_t t = 0; t < TOKENS; t++) most = MAX(most, listed[t] ? 0 : (seen[t] + 1u) << 8 | t);
+        best[k] = most & 255;
+        covered += seen[best[k]];
+        listed[best[k]] = 0xFF;
+        common[k] = _mm512_set1_epi8((char)best[k]);
+    }
+    if (covered < SAMPLE - SAMPLE / 16) return 0;
+    __m512i lookup[4];
+    memcpy(lookup, listed, sizeof lookup);
+    n -= n % 64;
+    for (size_t from = 0; from < n; from += RUN) {
+        UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_setzero_si512();
+        for (size_t i = from; i < MIN(from + RUN, n); i += 64) {
+            const __m512i x = _mm512_loadu_si512(tokens + i);
+            UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_mask_sub_epi8(sums[k], _mm512_cmpeq_epi8_mask(x, common[k]), sums[k], _mm512_set1_epi8(-1));
+            for (uint64_t rare = ~_mm512_movepi8_mask(look_up_bytes(lookup, x)); rare; rare &= rare - 1)
+                counts[tokens[i + (size_t)__builtin_ctzll(rare)]]++;
+        }
+        UNROLL for (int k = 0; k < COMMON; k++) counts[best[k]] += (uint32_t)_mm512_reduce_add_epi64(_mm512_sad_epu8(sums[k], _mm512_setzero_si512()));
+    }
+    return n;
+}
+#endif
+
 /* rans_count(tokens, row classes, column classes, tables, floor, counts)
  * `counts` has room for SETS sets of tables; the first set is the result. */
 KERNEL(rans_count) {
@@ -47,6 +84,9 @@ KERNEL(rans_count) {
     memset(counts, 0, SETS * stride * sizeof *counts);
     uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
     size_t i = 0;
+#if defined(GW_AVX512)
+    if (c.tables == 1) i = count_common(tokens, n, counts);
+#endif
     for (; c.tables == 1 && i + 8 <= n; i += 8) {
         UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][tokens[i + k]]++;
     }
