@@ -13,6 +13,9 @@ from .common import arguments_for, attempt, bits, prepare, refused
 
 __all__ = ["check", "prepare", "seeds"]
 
+# The most that an end record takes in a message as short as these.
+_END_BYTES = 16
+
 
 def assert_truthful(found: gw.Salvaged, truth: dict[object, np.ndarray]) -> None:
     def true(key: object) -> np.ndarray:
@@ -59,6 +62,6 @@ def check(data: bytes) -> None:
     rng = random.Random(zlib.crc32(data))
     for _ in range(3):
         damaged = _damage(data, rng)
-        # A stored message that ends the data is the only one left once the outer preamble is gone.
-        if damaged[:6] == data[:6] or data.count(data[:4]) == 1:
+        # Only the outer end record is sure to tell a stored message from the outer one.
+        if damaged[-_END_BYTES:] == data[-_END_BYTES:] or data.count(data[:4]) == 1:
             assert_truthful(gw.salvage(damaged, **options), keyed(decoded))

@@ -133,6 +133,32 @@ def test_a_stored_message_is_never_taken_for_the_outer_one(shared, after):
             salvage_checked(data[:start] + data[stop:], truth)
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_message_stored_across_segments_is_not_moved_into_place_by_a_loss(shared):
+    def stored(number, data, size):
+        parts = [
+            tensors.segment(
+                blocks.raw(ids.UINT8, data[at : at + size]),
+                extent=(at, len(data[at : at + size])),
+                last=at + size >= len(data),
+            )
+            for at in range(0, len(data), size)
+        ]
+        first = tensors.tensor(ids.UINT8, [len(data)], [ids.REPLACE], parts[0], number=number)
+        later = [(ids.SEGMENT, tensors.later_segment(number, part)) for part in parts[1:]]
+        return [(ids.TENSOR, first), *later]
+
+    front = stored(0, b"xy", 2) * shared
+    others = [stored(shared + n, bytes([9, n]), 2)[0] for n in range(8)]
+    inner = records.message(front + others, ids.LIST)
+    data = records.message(front + stored(shared, inner, 110), ids.LIST)
+    truth, begins = keyed(gw.decode(data)), data.index(inner[:6], 1)
+    # Each segment's header moves the stored message on by about 19 bytes.
+    for size in range(begins, begins + 42):
+        for at in range(0, len(data) - size - 20, 5):
+            salvage_checked(data[:at] + data[at + size :], truth)
+
+
 def test_the_next_message_on_a_stream_is_not_taken_for_the_rest():
     truth = numbered(3)
     first, second = gw.encode(truth), gw.encode(numbered(9, first=50) | numbered(1))

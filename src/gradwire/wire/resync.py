@@ -27,6 +27,7 @@ from .records import (
     MAGIC,
     MAX_LENGTH,
     PREAMBLE_BYTES,
+    SEGMENT,
     STRUCTURES,
     TENSOR,
     VERSION,
@@ -100,6 +101,8 @@ class Resync:
         self._searched = self._tensor_place = 0
         # While runs are on trial: how many records came before them, and the offset they began at.
         self._trial: tuple[int, int] | None = None
+        # At the first return to shift 0: the records so far, and the latest tensor's place.
+        self._first_break: tuple[int, int] | None = None
         self._ended = False
         self._scan()
 
@@ -215,9 +218,35 @@ class Resync:
             if self._ended or not reached <= place + shift < began + reached:
                 del self.records[kept:]
                 self.structure = self.structure if began > PREAMBLE_BYTES else None
+        if shift > self._anchored_shift == 0:
+            self._drop_displaced(place, shift)
+        elif shift == 0 and self._first_break is None:
+            self._first_break = len(self.records), self._tensor_place
         self._trial, self._ended = None, False
         self._shift = self._anchored_shift = shift
         return place
+
+    def _drop_displaced(self, place: int, missing: int) -> None:
+        """Losing as many bytes as lay before a stored message puts its records at shift 0."""
+        kind = self._data[place + HEADER_BYTES - 1]
+        if self._first_break and (kind == SEGMENT or self._ended):
+            kept, least = self._first_break
+            if missing > least:
+                del self.records[kept:]
+        latest = next((r for r in reversed(self.records) if r.kind == TENSOR), None)
+        if latest and kind in (TENSOR, SEGMENT, END) and self._intact(place):
+            # With no break to show where it began, only numbers that go back betray it.
+            due = self._number_at(latest.place) + (kind != SEGMENT)
+            if self._number_at(place) < due:
+                self.records.clear()
+                self.structure = None
+
+    def _number_at(self, place: int) -> int:
+        body = self._data[place + HEADER_BYTES : place + self._size_at(place)]
+        try:
+            return Cursor(body, 0, DEFAULT_LIMITS).varint("tensor number")
+        except DecodeError:
+            return 0
 
     def _next_preamble(self, start: int) -> int:
         index = bisect_left(self._preambles, max(start, 1))
@@ -233,7 +262,8 @@ class Resync:
             if origin >= self._tensor_place and self._next_preamble(origin) == origin:
                 return None
             # A message stored across several segments is moved on by each of their headers.
-            if self._next_preamble(self._tensor_place) < min(origin, self._searched):
+            claimed = self._point.offset - self._shift
+            if self._next_preamble(self._tensor_place) < min(origin, claimed):
                 return None
         return -origin
 
