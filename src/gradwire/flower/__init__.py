@@ -1,0 +1,20 @@
+"""Compressed federated learning with Flower's Message API.
+
+    client = ClientApp(mods=[compression_mod])
+    strategy = CompressedStrategy(FedAvg(), "budget(bits=0.5)")
+
+Neither the client's functions nor the wrapped strategy see anything but ordinary arrays.
+"""
+
+try:
+    import flwr.serverapp.strategy  # noqa: F401
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "flwr":
+        raise
+    raise ImportError("gradwire.flower needs Flower: run `pip install 'flwr>=1.22'`") from None
+
+from .choices import BUFFERS
+from .mod import compression_mod
+from .strategy import CompressedStrategy, Traffic
+
+__all__ = ["BUFFERS", "CompressedStrategy", "Traffic", "compression_mod"]

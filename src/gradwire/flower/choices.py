@@ -1,0 +1,65 @@
+"""Which codec each tensor of a model gets, and which tensors stay exact."""
+
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+import gradwire as gw
+
+from .protocol import Tensor, Tensors
+
+# Normalization statistics as torch, Keras and Flax name them. A variance must not turn negative.
+BUFFERS = (
+    *("*running_mean", "*running_var", "*num_batches_tracked"),
+    *("*moving_mean*", "*moving_variance*", "*batch_stats*"),
+)
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+class ExactTensors:
+    """With no `globs`, the usual buffers; in a model without names, all below rank 2."""
+
+    def __init__(self, globs: Collection[str] | None) -> None:
+        if isinstance(globs, str) or not all(isinstance(glob, str) for glob in globs or ()):
+            raise gw.InputError(f"exact must be a list of globs, such as ['*.bias'], not {globs!r}")
+        self._globs = globs
+        # FedAvg turns an integer tensor into float64, and it is still a counter afterwards.
+        self._counters: set[str] = set()
+
+    def of(self, model: Tensors) -> set[str]:
+        self._counters |= {name for name, tensor in model.items() if tensor.dtype.kind != "f"}
+        globs = BUFFERS if self._globs is None else self._globs
+        nameless = self._globs is None and all(name.isdecimal() for name in model)
+        return {
+            name
+            for name, tensor in model.items()
+            if name in self._counters
+            or any(_matches(name, glob) for glob in globs)
+            or (nameless and tensor.ndim < 2)
+            # There is no difference from the -inf of an attention mask.
+            or not np.isfinite(tensor).all()
+        }
+
+
+def checked(codec: gw.CodecLike) -> gw.CodecLike:
+    """A misspelling shows when the strategy is made, and not in the first round."""
+    if not callable(codec):
+        for one in codec.values() if isinstance(codec, Mapping) else [codec]:
+            gw.Codec.parse(str(gw.Codec.of(one)))
+    return codec
+
+
+def codec_for(rules: Any, name: str, tensor: Tensor) -> gw.Codec:
+    """The server applies the rules, since a function cannot be sent to a client."""
+    if isinstance(rules, Mapping):
+        rules = next((codec for glob, codec in rules.items() if _matches(name, glob)), None)
+        if rules is None:
+            raise gw.CodecError("no rule matches this tensor; a last rule for '*' would").at(name)
+    elif callable(rules):
+        rules = rules(name, tensor.shape, tensor.dtype)
+    return gw.Codec.of(rules)

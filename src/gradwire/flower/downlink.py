@@ -1,0 +1,111 @@
+"""The model on its way to the clients, as a series of differences.
+
+The server and the clients hold one copy of the model, the same to the bit. Each new model is sent
+as its difference from that copy, so what one step loses is still part of the next difference. A
+client gets the steps that it has missed, or the whole copy if that is shorter. Each step names its
+base by digest, so a client whose copy is wrong refuses it.
+"""
+
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, Context
+
+import gradwire as gw
+
+from .protocol import NAME, Tensors, log, to_record, to_tensors, wrap
+
+_COPY = f"{NAME}.copy"
+_EXACT, _WHOLE = "exact", "whole"
+# A client runs its server's code and takes its model at any size, with or without compression.
+_TRUSTING = gw.Limits(max_bytes=1 << 63, max_tensors=1 << 32, max_name_bytes=1 << 16)
+
+
+def _forms(tensors: Tensors) -> list[tuple[str, Any, tuple[int, ...]]]:
+    return [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+
+
+def _distance(a: Tensors, b: Tensors) -> float:
+    return sum(float(np.square(np.subtract(a[name], b[name], dtype=float)).sum()) for name in a)
+
+
+class Downlink:
+    """The server's side. `given` is the model as the clients have it after the last `publish`."""
+
+    def __init__(self, codec: gw.CodecLike, seed: int | None) -> None:
+        self._codec, self._seed = codec, seed
+        self._published: Tensors = {}
+        self._copy: Tensors = {}
+        self._whole: bytes | None = None
+        self._exact = b""
+        # The latest steps, the last of which leads to `_version`; and each client's version.
+        self._steps: list[bytes] = []
+        self._version = 0
+        self._held: dict[int, int] = {}
+        self.given: Tensors = {}
+        self.exact_at: list[int] = []
+
+    def publish(self, model: Tensors, exact: set[str]) -> None:
+        rest = {name: tensor for name, tensor in model.items() if name not in exact}
+        if not self._version or _forms(rest) != _forms(self._copy):
+            self._advance(rest, [])
+        # A round's evaluation and the next round's training send the same model.
+        elif not all(np.array_equal(rest[name], self._published[name]) for name in rest):
+            self._step(rest)
+        self._published, self.given = rest, model | self._copy
+        self.exact_at = [place for place, name in enumerate(model) if name in exact]
+        self._exact = gw.encode({name: model[name] for name in model if name in exact})
+
+    def _step(self, model: Tensors) -> None:
+        seed = None if self._seed is None else self._seed + self._version
+        step = gw.encode(model, self._codec, base=self._copy, seed=seed)
+        copy = gw.decode(step, base=self._copy, like=model)
+        # A codec whose error exceeds its input, such as randk, would drive the copy ever further.
+        if _distance(copy, model) > _distance(self._copy, model):
+            log.warning("The downlink's codec made the model worse, so this step is sent lossless")
+            step, copy = gw.encode(model, base=self._copy), model
+        self._advance(copy, [*self._steps, step])
+
+    def _advance(self, copy: Tensors, steps: list[bytes]) -> None:
+        self._copy, self._steps, self._whole = copy, steps, None
+        self._version += 1
+        # A longer history would cost more to send than the copy.
+        excess = sum(map(len, steps)) - sum(tensor.nbytes for tensor in copy.values())
+        while excess > 0:
+            excess -= len(steps.pop(0))
+
+    def record_for(self, node: int) -> ArrayRecord:
+        """Until the node confirms it, nothing is known of what the node holds."""
+        behind = self._version - self._held.pop(node, -1)
+        parts = {_EXACT: self._exact} if self.exact_at else {}
+        if behind <= len(self._steps):
+            missed = self._steps[len(self._steps) - behind :]
+            if behind <= 1 or sum(map(len, missed)) < len(self._whole_copy()):
+                return wrap(parts | {str(n): step for n, step in enumerate(missed)})
+        return wrap(parts | {_WHOLE: self._whole_copy()})
+
+    def confirm(self, node: int) -> None:
+        self._held[node] = self._version
+
+    def _whole_copy(self) -> bytes:
+        self._whole = self._whole or gw.encode(self._copy)
+        return self._whole
+
+
+def receive(record: ArrayRecord, exact_at: list[int], context: Context) -> Tensors:
+    """The client's side: brings the copy in its context up to date, and gives the whole model."""
+    parts = {key: array.data for key, array in record.items()}
+    exact = gw.decode(parts.pop(_EXACT), limits=_TRUSTING) if exact_at else {}
+    if _WHOLE in parts:
+        copy = gw.decode(parts.pop(_WHOLE), limits=_TRUSTING)
+    elif _COPY in context.state:
+        copy = to_tensors(context.state.array_records[_COPY])
+    else:
+        raise gw.MismatchError("this client has lost its copy of the model, and will be sent one")
+    for key in sorted(parts, key=int):
+        copy = gw.decode(parts[key], base=copy, like=copy)
+    context.state[_COPY] = to_record(copy)
+    items = list(copy.items())
+    for place, item in zip(exact_at, exact.items(), strict=True):
+        items.insert(place, item)
+    return dict(items)

@@ -1,0 +1,95 @@
+"""What the strategy and the mod put into Flower's messages.
+
+The server adds one ConfigRecord, which tells the mod all that it has to do. A gradwire message
+travels as the data of an Array with a serialization type of its own, in the place of the model.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+import gradwire as gw
+
+Tensor: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Tensors: TypeAlias = dict[str, Tensor]
+
+# The key of the instructions, and the serialization type.
+NAME = "gradwire"
+VERSION = 1
+# Among `Instructions.choices`: a tensor that is sent as it is, and not as a change.
+WHOLE = -1
+
+# Under Flower's logger, so that it reaches `flwr log`.
+log = logging.getLogger("flwr.gradwire")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instructions:
+    """`record` is the key of the model. `choices` gives each of its tensors one of `codecs`.
+
+    With no choices, the reply is left alone. `exact_at` is set if the model comes compressed, and
+    lists the places in it of the tensors that are not part of the client's copy.
+    """
+
+    record: str
+    codecs: list[str] | None = None
+    choices: list[int] | None = None
+    decay: float | None = None
+    seed: int | None = None
+    exact_at: list[int] | None = None
+
+    def to_record(self) -> ConfigRecord:
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return ConfigRecord({"version": VERSION, **given})
+
+    @classmethod
+    def from_record(cls, record: ConfigRecord) -> Self:
+        given: dict[str, Any] = dict(record)
+        if (version := given.pop("version", None)) != VERSION:
+            raise gw.UnsupportedError(
+                f"the server speaks version {version!r} of gradwire.flower, and this client "
+                f"{VERSION}: install the same gradwire on both"
+            )
+        return cls(**given)
+
+
+def wrap(messages: Mapping[str, bytes]) -> ArrayRecord:
+    return ArrayRecord(
+        {key: Array("uint8", (len(data),), NAME, data) for key, data in messages.items()}
+    )
+
+
+def is_wrapped(record: ArrayRecord) -> bool:
+    return any(array.stype == NAME for array in record.values())
+
+
+def to_tensors(record: ArrayRecord) -> Tensors:
+    tensors = {}
+    for name, array in record.items():
+        try:
+            tensors[name] = array.numpy()
+            if not isinstance(tensors[name], np.ndarray):
+                raise TypeError("it is an archive")
+        except Exception as error:  # A stranger's bytes fail numpy.load in many ways.
+            raise gw.InputError(f"not a NumPy array: {error!r:.200}").at(name) from None
+    return tensors
+
+
+def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(tensor)) for name, tensor in tensors.items()})
+
+
+def model_key(content: RecordDict, sent_as: str) -> str | None:
+    """Of the model in a reply: the key that it was sent under, or else the only candidate."""
+    keys = list(content.array_records)
+    return sent_as if sent_as in keys else keys[0] if len(keys) == 1 else None
+
+
+def replaced(content: RecordDict, changes: Mapping[str, Any]) -> RecordDict:
+    """A new RecordDict, since messages share theirs. A change to None removes the key."""
+    records = {**content, **changes}
+    return RecordDict({key: record for key, record in records.items() if record is not None})
