@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
+from ._kernels import ieee
 from .arrays import name_bytes, read_tensor
 from .base import Base
 from .dtypes import Buffer
@@ -105,6 +106,7 @@ class Composer:
         self._chain.end(self.count)
         return self._chain.offset
 
+    @ieee
     def write_all(
         self, write: Callable[[Buffer], Any], items: Iterable[tuple[Key, Any]], rules: Rules
     ) -> int:
@@ -115,7 +117,8 @@ class Composer:
 
     def _job(self, key: Key, tensor: Any, number: int, rules: Rules, carry: Carry | None) -> "_Job":
         if self._structure == MAPPING:
-            name_bytes(key)
+            # A subclass of str would get other random draws, and make a saved state unloadable.
+            key = name_bytes(key).decode()
         source = read_tensor(key, tensor)
         rule, codec = rules.find(key, source)
         context = Context(key, number, source, self._seed, self._keep, self._threads)

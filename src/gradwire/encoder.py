@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ._kernels import ieee
 from .arrays import Source, unpack
 from .composing import Composer, checked_seed, keeps_nonfinite
 from .dtypes import Array, narrow, widen
@@ -115,6 +116,7 @@ class Encoder:
         self.commit(pending)
         return pending.data
 
+    @ieee
     def prepare(
         self,
         tensors: Any,

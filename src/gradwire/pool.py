@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ._kernels import native
 from .errors import InputError
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ def _submit(threads: int, task: Callable[[], T]) -> "Future[T]":
         from concurrent.futures import ThreadPoolExecutor
 
         pool = _pools.get(threads) or _pools.setdefault(threads, ThreadPoolExecutor(threads))
-        return pool.submit(task)
+        # A thread keeps the floating-point mode of whoever happened to start it.
+        return pool.submit(native.call_exactly, task)
     except RuntimeError:
         if threading.main_thread().is_alive():
             raise

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from ._kernels import ieee
 from .arrays import name_bytes, unpack
 from .composing import Composer
 from .errors import CodecError, InputError
@@ -63,6 +64,7 @@ class Writer:
         self._state, self._broken = "open", False
         self._guarded(lambda: self._composer.start(self._sink.write))
 
+    @ieee
     def write(self, name: str | None, tensor: Any, codec: CodecLike | None = None) -> None:
         """`name` is None outside a mapping. `codec` replaces the writer's for this tensor."""
         if self._state != "open":

@@ -1,0 +1,151 @@
+"""SIMD level, thread count and the CPU's floating-point mode change no byte and no value."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from samples import (
+    BF16,
+    CODERS,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    FLOAT8,
+    FLOATS,
+    INDEX_ENCODINGS,
+    METHODS,
+    any_bits,
+    assert_same,
+    each,
+    gradient,
+    normal,
+)
+
+import gradwire as gw
+from gradwire._kernels import LEVELS, use_simd
+
+# An odd size past 2^19, so that most methods need several segments and every loop has a tail.
+LONG = gradient(1031, 523)
+
+
+@pytest.fixture(autouse=True)
+def restore_level():
+    level = gw.simd_level()
+    yield
+    use_simd(level)
+
+
+def assert_all_agree(work):
+    """Runs `work(threads)` at each level with one thread, and then with three."""
+    use_simd("portable")
+    expected = work(1)
+    for level, threads in [*((level, 1) for level in LEVELS[1:]), (LEVELS[-1], 3)]:
+        use_simd(level)
+        assert gw.simd_level() == level
+        assert_same(work(threads), expected)
+
+
+def both_ways(tensors, codec, threads, base=None):
+    data = gw.encode(tensors, codec, seed=0, threads=threads, base=base)
+    return [np.frombuffer(data, np.uint8), *gw.decode(data, threads=threads, base=base)]
+
+
+@each("codec", METHODS)
+def test_every_method(codec):
+    tensors = [LONG, *(gradient(131, 257, dtype) for dtype in (F64, F16, BF16, FLOAT8[0]))]
+    tensors += [normal(size) for size in (1, 15, 33, 127, 1025)]
+    assert_all_agree(lambda threads: both_ways(tensors, codec, threads))
+
+
+@each("coder", CODERS[:4])
+@each("index", INDEX_ENCODINGS)
+def test_every_encoding_and_coder_over_several_segments(index, coder):
+    codec = f"threshold(value=0.2) + affine(bits=11) + index({index}) + coder({coder})"
+    assert gw.inspect(gw.encode(LONG, codec)).tensors[0].layers[0].segments > 1
+    assert_all_agree(lambda threads: both_ways([LONG], codec, threads))
+
+
+@each("coder", ["none", "rans"])
+def test_every_code_width(coder):
+    rules = {str(n): f"affine(bits={n + 1}, block=1000) + coder({coder})" for n in range(16)}
+    assert_all_agree(lambda threads: both_ways([LONG[:80]] * 16, rules, threads))
+
+
+def test_every_dtype_exactly_and_as_a_difference():
+    tensors = [any_bits(70_001, dtype) for dtype in DTYPES]
+    tensors += [LONG.astype(dtype) for dtype in FLOATS] + [LONG * (LONG > 1)]
+    base = [np.roll(x, 1) for x in tensors]
+    assert_all_agree(lambda threads: both_ways(tensors, "lossless", threads))
+    assert_all_agree(lambda threads: both_ways(tensors, "lossless", threads, base))
+
+
+@each("codec", ["topk(ratio=0.6) + qsgd(levels=99)", "sign(norm=2)", "demo"])
+def test_feedback_and_accumulation(codec):
+    def work(threads):
+        encoder = gw.Encoder(codec, seed=0, decay=0.9, threads=threads)
+        total = gw.Accumulator(LONG, max_norm=100, threads=threads)
+        for weight in (0.3, 1.7):
+            total.add(encoder.encode(LONG), weight)
+        return [encoder.residuals[0], total.mean(), np.array(encoder.stats.total.error)]
+
+    assert_all_agree(work)
+
+
+@each("codec", METHODS)
+def test_flushing_denormals(codec, torch):
+    tensors = [normal(300, F16) / F16.type(30_000), normal(300) * (normal(300, seed=1) > 0)]
+    for dtype, scale in (F32, 1e-40), (F32, 1e-37), (BF16, 1e-39), (F64, 1e-310):
+        tensors.append((gradient(20, 20, F64) * scale * (normal((20, 20)) > -1)).astype(dtype))
+    base = [x[::-1] for x in tensors]
+
+    def work():
+        encoder, total = gw.Encoder(codec, seed=0), gw.Accumulator(tensors, max_norm=1e9)
+        for weight in (1, 2):
+            total.add(encoder.encode(tensors), weight)
+        results = both_ways(tensors, codec, 1) + both_ways(tensors, codec, 1, base)
+        return results + list(encoder.residuals.values()) + total.sum() + total.mean()
+
+    expected = work()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush denormals")
+    try:
+        found = work()
+        still_flushing = np.array([1e-30], F32) * F32.type(1e-10) == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert still_flushing
+    assert_same(found, expected)
+
+
+def test_callers_on_several_threads_do_not_disturb_each_other():
+    codecs = ["lossless", "topk_int8", "rotate + natural", "codebook(bits=4)"] * 2
+    expected = [both_ways([LONG], codec, 1) for codec in codecs[:4]] * 2
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(lambda codec: both_ways([LONG], codec, 2), codecs)), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_threads_survive_a_fork():
+    expected = gw.encode(LONG, threads=2)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(gw.encode(LONG, threads=2) != expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_the_environment_forces_a_level():
+    def run(level):
+        command = [sys.executable, "-c", "import gradwire; print(gradwire.simd_level())"]
+        environment = os.environ | {"GRADWIRE_SIMD": level}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    assert run("portable").stdout.strip() == "portable"
+    assert "GRADWIRE_SIMD is 'mmx'" in run("mmx").stderr
