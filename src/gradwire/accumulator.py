@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._kernels import NOTHING, native
+from ._kernels import NOTHING, ieee, native
 from .arrays import pack
 from .building import Build
 from .decoding import parse
@@ -48,8 +48,8 @@ def _spread_over_entries(tensor: StoredTensor) -> bool:
 class Accumulator:
     """Adds messages of any codecs that hold the tensors of `like`.
 
-    Floats are summed in float32, or float64 for float64 tensors and wherever float32 might
-    overflow. Integer and bool tensors are counters and flags, which no average suits: the result
+    Floats are summed in float32, or float64 for float64 tensors and wherever float32 lacks
+    the range. Integer and bool tensors are counters and flags, which no average suits: the result
     is their elementwise maximum over the messages, whatever the weights. With `max_norm`, a message
     whose floats have a greater 2-norm is scaled down to it first.
     """
@@ -80,6 +80,7 @@ class Accumulator:
         self._maxima: dict[Key, Array] = {}
         self._spread: Key | None = None
 
+    @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
         """Raises, and changes nothing, if the message is damaged, mismatched or not finite."""
         if not isinstance(weight, Real) or not 0 <= weight < math.inf:
@@ -100,8 +101,14 @@ class Accumulator:
         staged = [self._stage(*one, factor, weight) for one in floats]
         # Nothing below can fail.
         for own, pairs, positions, values, bound in staged:
-            if values.size:
+            if values.size and own.parts == 1:
                 native.accumulate(values, positions, factor, weight, pairs)
+            elif values.size:
+                native.accumulate(values, positions, factor, 0.0, pairs)
+                # The values have been used, so their memory can say whether either part was sent.
+                real, imaginary = values[::2], values[1::2]
+                np.copyto(real, imaginary, where=real == 0)
+                native.accumulate(values, positions, 0.0, weight, pairs)
             own.pairs, own.bound = pairs, bound
         self._maxima |= maxima
         self.count, self.weight, self._spread = self.count + 1, self.weight + weight, spread
@@ -112,6 +119,7 @@ class Accumulator:
             {key: own.pairs[:, 0].copy() for key, own in self._sums.items()}, False
         )
 
+    @ieee
     def mean(self, over: str = "all") -> Any:
         """The sum over the total weight, in the dtypes of `like`.
 
@@ -128,11 +136,15 @@ class Accumulator:
         means = {}
         for key, own in self._sums.items():
             sums, weights = own.pairs.T
-            if over == "all":
-                means[key] = sums / self.weight
-            else:
-                weights = np.repeat(weights.reshape(-1, own.parts).max(1), own.parts)
-                means[key] = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
+            with np.errstate(over="ignore"):
+                if over == "all":
+                    mean = sums / self.weight
+                else:
+                    weights = np.repeat(weights[:: own.parts], own.parts)
+                    mean = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
+            # Rounding can lift a mean of the very largest values past them.
+            native.clamp(mean)
+            means[key] = mean
         return self._results(means, True)
 
     def _reals(self, key: Key, decoded: Any) -> tuple[Array, Array, float]:
@@ -169,7 +181,9 @@ class Accumulator:
         pairs, bound = own.pairs, own.bound + factor * top
         if not max(bound, self.weight + weight) < math.inf:
             raise NonFiniteError("the sum could overflow float64, so nothing was added").at(key)
-        tiny = 0 < min(factor, weight) < 2.0**-60
+        # float32 would lose a small factor itself, or its product with small values.
+        tiny = 0 < factor < 2.0**-60 or 0 < weight < 2.0**-60
+        tiny = tiny or (0 < factor < 1 and 0 < factor * top < 2.0**-100)
         if pairs.dtype == F32 and (tiny or max(bound, self.weight + weight) > 2.0**127):
             pairs = pairs.astype(F64)
         return own, pairs, positions, values.astype(pairs.dtype, copy=False), bound
