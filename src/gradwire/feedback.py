@@ -81,6 +81,8 @@ def subtract_sent(
         # Only these entries change, so the sum of squares is mended instead of taken again.
         lost = blend(before, 0.0, before, before)
         left = blend(widen(values), -1.0, before, before)
+        if not math.isfinite(left):
+            native.clamp(before)
         native.scatter(before, places, x.values)
         return max(energy - lost, 0.0) + left
     decoded = np.empty(header.size, header.dtype.numpy)
