@@ -109,10 +109,7 @@ def _flat(array: Array, dtype: DType) -> Array:
 
 
 def _read_sparse(indices: Any, values: Any, shape: tuple[int, ...]) -> Source:
-    indices, values = (
-        np.asarray(part) if isinstance(part, list | tuple) else as_array(part)
-        for part in (indices, values)
-    )
+    indices, values = as_array(indices), as_array(values)
     if indices.ndim != 1 or values.shape != indices.shape:
         found = f"indices of shape {indices.shape} and values of shape {values.shape}"
         raise InputError(f"a Sparse needs one value for each flat index, but has {found}")
@@ -144,10 +141,20 @@ def _read_torch_sparse(tensor: Any) -> Source:
     for axis, along in enumerate(from_torch(tensor._indices())):
         if along.size and not 0 <= along.min() <= along.max() < shape[axis]:
             raise InputError(f"a sparse tensor of shape {shape} has an index outside axis {axis}")
-    tensor = tensor.coalesce()
-    starts = np.zeros(tensor._nnz(), I64)
-    for axis, along in enumerate(from_torch(tensor.indices())):
-        starts += along * math.prod(shape[axis + 1 :])
+    starts = _flat_starts(tensor)
+    if not tensor.is_coalesced() and np.unique(starts).size < starts.size:
+        try:
+            tensor = tensor.coalesce()
+        except RuntimeError as error:
+            raise InputError(f"the sparse tensor's repeats cannot be summed: {error}") from None
+        starts = _flat_starts(tensor)
     run = math.prod(shape[tensor.sparse_dim() :])
     indices = (starts[:, None] + np.arange(run)).ravel()
-    return _read_sparse(indices, from_torch(tensor.values()).ravel(), shape)
+    return _read_sparse(indices, from_torch(tensor._values()).ravel(), shape)
+
+
+def _flat_starts(tensor: Any) -> Array:
+    starts = np.zeros(tensor._nnz(), I64)
+    for axis, along in enumerate(from_torch(tensor._indices())):
+        starts += along * math.prod(tensor.shape[axis + 1 :])
+    return starts

@@ -4,7 +4,13 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from .errors import InputError
+
+
+def _listed_as_array(part: Any) -> Any:
+    return np.asarray(part) if isinstance(part, list | tuple) else part
 
 
 class Sparse:
@@ -25,7 +31,10 @@ class Sparse:
             raise InputError(f"a shape is a sequence of integers, not {shape!r}") from None
         if any(n < 0 for n in self.shape) or math.prod(filter(None, self.shape)) >> 63:
             raise InputError(f"no tensor has the shape {self.shape}")
-        self.indices, self.values = indices, values
+        try:
+            self.indices, self.values = _listed_as_array(indices), _listed_as_array(values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"a Sparse's lists must make arrays: {error}") from None
 
     @property
     def dtype(self) -> Any:
