@@ -1,0 +1,20 @@
+"""Training with compressed gradients over `torch.distributed`.
+
+state = gradwire.torch.compress_ddp(ddp_model, "budget(bits=0.5)")
+"""
+
+from .collectives import all_reduce
+from .ddp import HookState, compress_ddp
+from .device import DeviceEncoder
+from .diloco import DiLoCo
+from .shards import Piece, plan_shards
+
+__all__ = [
+    "DeviceEncoder",
+    "DiLoCo",
+    "HookState",
+    "Piece",
+    "all_reduce",
+    "compress_ddp",
+    "plan_shards",
+]

@@ -1,0 +1,178 @@
+"""One step's reduction, by either strategy.
+
+`gather`: every rank sends its message to every other, and all add them up.
+
+`sharded`: each rank owns a shard. The others send it their messages for that shard; it adds them to
+its own exact values, encodes the result and sends that to all. A rank therefore encodes each piece
+exactly once a step, so one `Encoder` holds the residuals of both stages.
+
+Either way every rank computes its result from the same bytes, and no residual changes until
+`commit`.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from torch import Tensor
+
+import gradwire as gw
+
+from .link import Link
+from .rules import by_name, codec_for, rules_at
+from .shards import place, shards_of
+from .totals import Total
+
+# Gathering sends (ranks - 1) messages and sharding under two, but sharding compresses twice and
+# in smaller pieces. Up to here the better result is worth at most twice the bytes.
+_GATHER_UP_TO = 4
+
+
+def choose_strategy(strategy: str, ranks: int) -> str:
+    if strategy not in ("auto", "gather", "sharded"):
+        raise gw.InputError(f"strategy must be 'auto', 'gather' or 'sharded', not {strategy!r}")
+    if strategy == "auto":
+        return "gather" if ranks <= _GATHER_UP_TO else "sharded"
+    return strategy
+
+
+class Reduction:
+    """`labels` gives the user's name for each name on the wire, for rules and errors. With
+    `partial`, a rank may leave tensors out, and they count as zeros."""
+
+    def __init__(
+        self,
+        link: Link,
+        encoder: gw.Encoder,
+        strategy: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        partial: bool = False,
+        average: bool = True,
+    ) -> None:
+        self._link, self._encoder, self._strategy = link, encoder, strategy
+        self._labels, self._partial = labels or {}, partial
+        self._weight = 1 / link.size if average else 1.0
+        self._prepared: list[gw.Pending] = []
+
+    def reduce(
+        self, tensors: Mapping[str, Tensor], absent: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        """The results, in float32 or wider, of the tensors that any rank sent.
+
+        They cannot be trusted until `Link.agree` has returned.
+        """
+        run = self._gather if self._strategy == "gather" else self._sharded
+        return run(tensors, absent)
+
+    def commit(self) -> None:
+        self._encoder.commit(*self._prepared)
+
+    def _gather(self, tensors: Mapping[str, Tensor], absent: Collection[str]) -> dict[str, Tensor]:
+        link, message = self._link, b""
+        names = {name: name for name in tensors}
+        with link.guard():
+            present = {name: tensor for name, tensor in tensors.items() if name not in absent}
+            message = self._encode(present, names, tensors)
+        arrived = link.gather(message)
+        with link.guard():
+            return self._add(arrived, tensors, names, self._weight)
+        return {}
+
+    def _sharded(self, tensors: Mapping[str, Tensor], absent: Collection[str]) -> dict[str, Tensor]:
+        link, outgoing, message = self._link, [b""] * self._link.size, b""
+        with link.guard():
+            shards = shards_of(tensors, link.size)
+            names = {key: piece.name for shard in shards for key, piece in shard.items()}
+            views = [
+                {key: piece.of(tensors[piece.name]) for key, piece in shard.items()}
+                for shard in shards
+            ]
+            present = [
+                {key: view for key, view in shard.items() if names[key] not in absent}
+                for shard in views
+            ]
+            for owner, parts in enumerate(present):
+                if owner != link.rank:
+                    outgoing[owner] = self._encode(parts, names, tensors)
+        arrived = link.exchange(outgoing)
+        with link.guard():
+            own = views[link.rank]
+            del arrived[link.rank]
+            sums = self._add(arrived, own, names, self._weight, present[link.rank])
+            narrowed = {key: sums[key].to(view.dtype) for key, view in own.items() if key in sums}
+            message = self._encode(narrowed, names, tensors)
+        arrived = link.gather(message)
+        results: dict[str, Tensor] = {}
+        with link.guard():
+            for shard_message, shard, like in zip(arrived, shards, views, strict=True):
+                for key, values in self._add([shard_message], like, names, 1.0).items():
+                    place(values, shard[key], tensors[names[key]].shape, results)
+        return results
+
+    def _encode(
+        self, parts: Mapping[str, Tensor], names: Mapping[str, str], whole: Mapping[str, Tensor]
+    ) -> bytes:
+        if not parts:
+            return b""
+        encoder, given = self._encoder, self._encoder.codec
+        rules = rules_at(given, encoder.step)
+        if by_name(rules):
+            # Rules are about the user's tensors, and the encoder sees only wire names and pieces.
+            codecs = {
+                key: codec_for(rules, self._label(names[key]), whole[names[key]]) for key in parts
+            }
+            encoder.codec = lambda key, shape, dtype: codecs[key]
+        try:
+            pending = encoder.prepare(parts)
+        except gw.GradwireError as error:
+            raise self._relabel(error, names) from None
+        finally:
+            encoder.codec = given
+        self._prepared.append(pending)
+        return pending.data
+
+    def _add(
+        self,
+        messages: Iterable[memoryview],
+        like: Mapping[str, Tensor],
+        names: Mapping[str, str],
+        weight: float,
+        exact: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        totals: dict[str, Total] = {}
+
+        def add(parts: Mapping[str, Tensor | gw.Sparse]) -> None:
+            for key, part in parts.items():
+                if key not in totals:
+                    totals[key] = Total(like[key], weight)
+                totals[key].add(part)
+
+        add({key: tensor.clone() for key, tensor in (exact or {}).items()})
+        try:
+            for message in messages:
+                add(self._decode(message, like))
+        except gw.GradwireError as error:
+            raise self._relabel(error, names) from None
+        return {key: total.result() for key, total in totals.items()}
+
+    def _decode(
+        self, message: memoryview, like: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor | gw.Sparse]:
+        if not message:
+            if like and not self._partial:
+                raise gw.MismatchError("a rank sent no tensors").at(next(iter(like)))
+            return {}
+        if self._partial:
+            held = {tensor.name for tensor in gw.inspect(message).tensors}
+            like = {key: tensor for key, tensor in like.items() if key in held}
+        decoded: Mapping[str, Tensor | gw.Sparse] = gw.decode(
+            message, like=like, dense=False, threads=self._encoder.threads
+        )
+        return decoded
+
+    def _label(self, name: str) -> str:
+        return self._labels.get(name, name)
+
+    def _relabel(self, error: gw.GradwireError, names: Mapping[str, str]) -> gw.GradwireError:
+        if isinstance(error.tensor, str) and error.tensor in names:
+            error.tensor = self._label(names[error.tensor])
+        return error

@@ -1,0 +1,104 @@
+"""The path for GPU tensors, run on CPU tensors against the kernels."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from gloo_ranks import through_a_file
+from torch.testing import assert_close
+
+import gradwire as gw
+from gradwire.torch import DeviceEncoder
+
+CODECS = [
+    "topk(ratio=0.05)",
+    "topk(k=100000)",
+    "topk(k=5, chunk=64) + affine(bits=4)",
+    "topk(k=9, tile=8) + sign(norm=2)",
+    "topk(ratio=0.02, tile=1000)",
+    "topk_int8",
+    "sparseloco",
+    "demo",
+    {"0": "topk(k=3)", "1": "lossless", "*": "affine(bits=2)"},
+]
+SHAPES = [(70, 130), (4099,), (), (0,), (3, 0), (1, 7), (6, 5, 3, 3)]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("options", [{}, {"decay": 0.95}, {"error_feedback": False}], ids=str)
+def test_the_same_bytes_and_residuals_as_the_kernels(codec, dtype, options):
+    host, device = gw.Encoder(codec, seed=1, **options), DeviceEncoder(codec, seed=1, **options)
+    for step in range(3):
+        # Whole numbers make ties and zeros.
+        tensors = [torch.randn(shape, dtype=dtype) for shape in SHAPES]
+        tensors = [tensor.round() if step == 0 else tensor for tensor in tensors]
+        tensors[0] = tensors[0].T
+        assert device.encode(tensors) == host.encode(tensors)
+    assert device.residuals.keys() == host.residuals.keys()
+    for key, residual in device.residuals.items():
+        np.testing.assert_array_equal(residual, host.residuals[key])
+
+
+def test_only_survivors_reach_the_host():
+    encoder, sizes, to_numpy = DeviceEncoder("topk(k=10) + affine(bits=8)"), [], torch.Tensor.numpy
+
+    def watched(tensor, **options):
+        sizes.append(tensor.numel())
+        return to_numpy(tensor, **options)
+
+    with mock.patch.object(torch.Tensor, "numpy", watched):
+        for tensor in torch.randn(2, 100, 100):
+            encoder.encode(tensor)
+    assert set(sizes) == {10}
+    assert isinstance(encoder.residuals[0], torch.Tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrow_tensors_keep_their_dtype_and_lose_nothing(dtype):
+    encoder, tensors = DeviceEncoder("topk(ratio=0.1)"), torch.randn(4, 500).to(dtype)
+    tensors[:, :100] = 60000
+    sent = torch.stack([gw.decode(encoder.encode(one), like=one) for one in tensors])
+    assert_close(sent.float().sum(0) + encoder.residuals[0], tensors.float().sum(0))
+
+
+def test_a_schedule_that_leaves_topk_pays_off_the_residual():
+    codecs = ["lossless", "topk(k=2)", "affine(bits=2)", "topk(k=2)", "lossless"]
+    encoder, tensors = DeviceEncoder(lambda step: codecs[step]), torch.randn(5, 50)
+    sent = torch.stack([gw.decode(encoder.encode(one), like=one) for one in tensors])
+    assert_close(sent.sum(0), tensors.sum(0))
+
+
+@pytest.mark.parametrize("nonfinite", ["raise", "keep"])
+def test_a_bad_step_changes_no_residual(nonfinite):
+    encoder = DeviceEncoder("topk(k=1)", nonfinite=nonfinite)
+    encoder.encode({"w": torch.tensor([1.0, 2.0])})
+    bad = {"w": torch.tensor([torch.inf, 2.0])}
+    if nonfinite == "keep":
+        assert gw.decode(encoder.encode(bad))["w"][0] == np.inf
+    else:
+        with pytest.raises(gw.NonFiniteError, match="'w'"):
+            encoder.encode(bad)
+    with pytest.raises(gw.InputError, match="reset"):
+        encoder.encode({"w": torch.ones(3)})
+    encoder.prepare({"w": torch.ones(2)})
+    assert encoder.residuals["w"].tolist() == [1, 0]
+    encoder.reset("w")
+    encoder.encode({"w": torch.ones(3)})
+
+
+@pytest.mark.parametrize("kind", [gw.Encoder, DeviceEncoder])
+def test_a_saved_state_resumes_exactly(kind):
+    first, second, tensors = kind("topk_int8"), DeviceEncoder("topk_int8"), torch.randn(3, 200)
+    first.encode(tensors[0])
+    second.load_state_dict(through_a_file(first.state_dict()))
+    with pytest.raises(gw.InputError, match="damaged"):
+        second.load_state_dict({"host": {}, "device": {0: torch.tensor([torch.nan])}})
+    for tensor in tensors[1:]:
+        assert second.encode(tensor) == first.encode(tensor)
