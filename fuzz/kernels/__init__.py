@@ -4,6 +4,7 @@ i  an integer                            w  a buffer that is read and written
 m  bytes of a message, so unaligned      o  one that is written, and starts as zeros
 r  an aligned buffer to read             p  the same, valid only as far as the result says
 s  scratch                               f  like w, of reals whose NaNs all count as one
+a  like w, the sum of `add` layers, which the format keeps finite and never -0
 """
 
 ROLES = {
@@ -20,11 +21,11 @@ ROLES = {
     "widen": "mio",
     "narrow": "rio",
     "scatter": "mro",
-    "add_values": "mwi",
+    "add_values": "mai",
     "clamp": "w",
-    "affine_expand": "mimmwi",
-    "table_expand": "miirwi",
-    "grid_expand": "mimwi",
+    "affine_expand": "mimmai",
+    "table_expand": "miirai",
+    "grid_expand": "mimai",
     "lowrank_expand": "mmmmiros",
     "tile_products": "fiiiiiiirrs",
     "hadamard": "fi",

@@ -45,6 +45,14 @@ static uint64_t take_integer(input *in, size_t size) {
     return value;
 }
 
+/* Kernels may count on what a sum cannot hold, for example by adding +0 in place of -0. */
+static void make_sum(gw_arg sum) {
+    for (size_t i = 0; i < sum.n; i++) {
+        double x = sum.item == 4 ? ((float *)sum.data)[i] : ((double *)sum.data)[i];
+        if (x == 0 || !isfinite(x)) store((int)sum.item, sum.data, i, 0);
+    }
+}
+
 /* Each buffer ends where its allocation does, so that ASan sees the first byte too many. */
 static void prepare(input in, call *c) {
     memset(c, 0, sizeof *c);
@@ -57,7 +65,8 @@ static void prepare(input in, call *c) {
         }
         uint64_t form = take_integer(&in, 1), count = take_integer(&in, 3);
         a->item = (size_t)1 << (form & 3);
-        a->n = first && form & SAME_COUNT ? first->n : count % (roles[k] == 's' ? MAX_SCRATCH : MAX_ITEMS);
+        a->n = first && form & SAME_COUNT ? first->n
+                                          : count % (roles[k] == 's' ? MAX_SCRATCH : MAX_ITEMS);
         if (!first) first = a;
     }
     for (size_t k = 0; roles[k]; k++) {
@@ -65,7 +74,8 @@ static void prepare(input in, call *c) {
         size_t skew = roles[k] == 'm';
         c->blocks[k] = calloc(bytes_of(c->a[k]) + skew, 1);
         c->a[k].data = c->blocks[k] + skew;
-        if (strchr("mrwf", roles[k])) take(&in, c->a[k].data, bytes_of(c->a[k]));
+        if (strchr("mrwfa", roles[k])) take(&in, c->a[k].data, bytes_of(c->a[k]));
+        if (roles[k] == 'a' && c->a[k].item >= 4) make_sum(c->a[k]);
     }
 }
 
@@ -82,7 +92,7 @@ static bool same(const call *x, const call *y) {
     /* After a refusal the outputs are unspecified. */
     for (size_t k = 0; roles[k] && x->result >= 0; k++) {
         const gw_arg p = x->a[k], q = y->a[k];
-        if (!strchr("wopf", roles[k])) continue;
+        if (!strchr("wopfa", roles[k])) continue;
         size_t n = roles[k] == 'p' ? (size_t)x->result : p.n;
         if (!memcmp(p.data, q.data, n * p.item)) continue;
         if (roles[k] != 'f') return false;

@@ -17,7 +17,6 @@ from . import ROLES
 
 _SAME_COUNT = 4
 _MOST_SEEDS = 1500
-_ADDING = ("add_values", "affine_expand", "table_expand", "grid_expand")
 
 
 def _serialize(name: str, arguments: tuple[Any, ...]) -> bytes:
@@ -31,9 +30,9 @@ def _serialize(name: str, arguments: tuple[Any, ...]) -> bytes:
         form = min(array.itemsize.bit_length() - 1, 3) | _SAME_COUNT * (array.size == first)
         head += bytes([form]) + array.size.to_bytes(3, "little")
         first = array.size if first is None else first
-        if role in "mrwf":
+        if role in "mrwfa":
             # A sum that is not added to has not been written yet.
-            unwritten = role == "w" and name in _ADDING and not arguments[-1]
+            unwritten = role == "a" and not arguments[-1]
             contents += bytes(array.nbytes) if unwritten else array.tobytes()
     return head + contents
 

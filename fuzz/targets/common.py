@@ -1,6 +1,7 @@
 """What the targets for messages share."""
 
 import pickle
+import zlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +14,17 @@ from ..seeds import base_for
 
 # Enough for segments that go to threads, and little enough to keep each input fast.
 LIMITS = gw.Limits(max_bytes=1 << 18)
+# So that short messages meet the other limits too.
+TIGHT = gw.Limits(
+    max_bytes=256,
+    max_record_bytes=128,
+    max_tensors=2,
+    max_rank=2,
+    max_layers=2,
+    max_factor_rank=2,
+    max_name_bytes=4,
+    max_metadata_bytes=4,
+)
 
 Bits = dict[Any, tuple[str, tuple[int, ...], bytes]]
 
@@ -43,7 +55,7 @@ def _decoded(base: bytes) -> Any:
 
 def arguments_for(data: bytes) -> dict[str, Any]:
     base = base_for(data)
-    return {"base": base and _decoded(base), "limits": LIMITS}
+    return {"base": base and _decoded(base), "limits": LIMITS if zlib.adler32(data) % 8 else TIGHT}
 
 
 def attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
