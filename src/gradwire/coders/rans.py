@@ -82,6 +82,11 @@ class RansPlan:
         self._constant = bits < 64 and contexts.tables == 1 and np.count_nonzero(counts) == 1
         self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
 
+    @property
+    def table_entries(self) -> int:
+        """Tokens that occur, and four more for each table's fixed fields."""
+        return int(np.count_nonzero(self._frequencies)) + 4 * self._resolutions.size
+
     def _tokenize(self, mantissa: int, shift: int) -> Array:
         self._mantissa, self._shift = mantissa, shift
         self._tokens = self._symbols

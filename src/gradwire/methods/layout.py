@@ -34,9 +34,15 @@ def smallest_positions(start: int, span: int, known: Array, context: Context) ->
 
 
 def cut(
-    layer: int, entries: Entries, rounder: Rounder, context: Context, length: int
+    layer: int,
+    entries: Entries,
+    rounder: Rounder,
+    context: Context,
+    length: int,
+    alone: bool = True,
 ) -> list[Callable[[], Segment]]:
-    """A maker for each segment, of at most `length` entries."""
+    """A maker for each segment, of at most `length` entries. Only entries that are `alone` in
+    their layer may claim the whole tensor as their range."""
     values, positions = entries.values, entries.positions
 
     def dense(first: int) -> Segment:
@@ -53,7 +59,8 @@ def cut(
     def listed(first: int, end: int) -> Segment:
         known = positions[first:end]
         start, span = int(known[0]), int(known[-1] - known[0]) + 1
-        if end - first == values.size and context.size <= widest and context.index != "bitmap":
+        whole = alone and end - first == values.size
+        if whole and context.size <= widest and context.index != "bitmap":
             start, span = 0, context.size
         where = smallest_positions(start, span, known, context)
         return Segment(layer, start, span, where, rounder(values[first:end], first))

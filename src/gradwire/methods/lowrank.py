@@ -9,11 +9,11 @@ from ..layers.transforms import as_matrix
 from .budget.coded import layer_of
 from .budget.effort import EFFORTS
 from .budget.factors import factor_segments, most_directions
-from .budget.tensor import analyse, matrix_shape
+from .budget.tensor import analyse, magnitude, matrix_shape
 from .job import Plan
 from .prepared import Prepared
 from .stage import Layered
-from .statistics import largest, moments, require_finite, unit_of
+from .statistics import require_finite
 
 # Rounding the factors adds this share to the error of the directions left out.
 _ROUNDING_SHARE = 0.005
@@ -49,14 +49,12 @@ class LowRank(Layered):
                 f"{self} cannot serve rows this long: rank times columns is at most 2^22"
             )
         values = widen(prepared.entries.values)
-        top = largest(values)
+        top, unit, energy = magnitude(values, exact=True)
         if not top:
             return prepared.plan([], sparse=True)
-        unit, found = unit_of(top), moments(values)
         width = min(self.rank + _OVERSAMPLING, *shape)
         subspace = analyse(prepared, values.reshape(shape), unit, width, 2 + 2 * self.effort)
         strengths = subspace.strengths[: self.rank]
-        energy = found.squares * (found.unit / unit) ** 2
         missed = max(energy - float(strengths @ strengths), energy * 1e-6)
         step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
         segments = factor_segments(subspace, strengths.size, step, unit, context)

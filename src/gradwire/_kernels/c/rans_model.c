@@ -106,11 +106,6 @@ KERNEL(rans_count) {
     return 0;
 }
 
-INLINE float log2_of(uint32_t count) {
-    unsigned excess = MAX(bitlen(count), 12) - 12;
-    return gw_log2[count >> excess] + (float)excess;
-}
-
 /* rans_shift(counts of one-byte tokens) -> how many low bits are not worth their table entries */
 KERNEL(rans_shift) {
     REQUIRE(a[0].item == 4 && a[0].n >= TOKENS);
@@ -124,7 +119,7 @@ KERNEL(rans_shift) {
         int first = size, last = 0;
         for (int t = 0; t < size; t++) {
             if (!counts[t]) continue;
-            float length = log2_of(counts[t]);
+            float length = gw_log2_of(counts[t]);
             bits += 2 + 0.7f * length - (float)counts[t] * length;
             first = MIN(first, t);
             last = t;

@@ -16,4 +16,10 @@ extern float gw_log2[4097];
 
 void gw_fill_tables(void);
 
+/* To about three decimal places, and 0 for 0. */
+static inline float gw_log2_of(uint32_t count) {
+    unsigned excess = count < 4096 ? 0 : 20 - (unsigned)__builtin_clz(count);
+    return gw_log2[count >> excess] + (float)excess;
+}
+
 #endif

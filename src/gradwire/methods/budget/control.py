@@ -40,8 +40,6 @@ class Control:
             for t in tensors
         )
         self._scratch = Scratch(max(sizes))
-        for tensor in tensors:
-            self._recall(tensor)
 
     def cost(self, tensor: Tensor, coded: Coded) -> float:
         if self._by_error:
@@ -66,9 +64,9 @@ class Control:
             top = COARSEST + notch_of(self._unit) - notch_of(tensor.unit)
             return np.asarray(_SETTINGS + (top - _SETTINGS[-1]))
         # A setting is then a relative error. Near 1, where bits change fast, it must move slowly.
-        odds = np.log2(forecast.errors + 1e-300) - np.log2(
-            forecast.errors[-1] * 1.000001 - forecast.errors + 1e-300
-        )
+        # An opened tensor's forecast ends at the energy that its factors leave, not at its own.
+        energy = max(tensor.energy, forecast.errors[-1]) * 1.000001
+        odds = np.log2(forecast.errors + 1e-300) - np.log2(energy - forecast.errors + 1e-300)
         return np.interp((_SETTINGS - 120) / 2, odds + NOTCHES * 1e-9, NOTCHES)
 
     def _costs(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, Array]:
@@ -111,7 +109,7 @@ class Control:
                 if self._by_error
                 else at(tensor.forecast.sizes, notch)
             )
-            self._learn(tensor, notch, coded)
+            tensor.learn(notch, coded)
             tensor.close()
             coded.shrink()
             results[place] = coded
@@ -179,18 +177,3 @@ class Control:
                 opened, forecast = notch, tensor.open(notch, self._scratch, 10)
             tried = self._coded(tensor, notch), notch
         return best or tried
-
-    def _learn(self, tensor: Tensor, notch: float, coded: Coded) -> None:
-        """Corrects the rough forecast for another sweep, and for an Encoder's next message."""
-        size = coded.size - tensor.empty.size
-        context = tensor.prepared.context
-        if context.watched:
-            context.warm["size_ratio"] = (size + 16) / (at(tensor.first_forecast.sizes, notch) + 16)
-            context.warm["error_ratio"] = coded.error / at(tensor.first_forecast.errors, notch)
-        tensor.forecast.correct(notch, size, coded.error)
-
-    def _recall(self, tensor: Tensor) -> None:
-        warm, forecast = tensor.prepared.context.warm, tensor.forecast
-        tensor.first_forecast = Forecast(forecast.sizes, forecast.errors)
-        forecast.sizes = forecast.sizes * min(max(float(warm.get("size_ratio", 1)), 0.25), 4)
-        forecast.errors = forecast.errors * min(max(float(warm.get("error_ratio", 1)), 0.25), 4)

@@ -21,7 +21,7 @@ _WORTH = 0.55
 _NOISE = 7.0
 # A low-rank layer's framing and tables, as factor entries.
 _FRAMING = 200
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 96, 192
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 48, 128
 
 
 class Forecast:
@@ -60,72 +60,63 @@ def _framed(sizes: Array) -> Array:
 
 
 class Spectrum:
-    """A matrix's directions and a sample of what they leave, from which rank follows step."""
+    """A matrix's directions, from which rank follows step.
 
-    def __init__(self, matrix: Array, subspace: Subspace, unit: float, energy: float) -> None:
+    `flatness` is the residual's typical variance over its mean one: bits follow the first, and
+    energy the second. `forecast` measures it.
+    """
+
+    def __init__(self, subspace: Subspace, energy: float) -> None:
         left, strengths, right = self._subspace = subspace
-        rows, columns = matrix.shape
-        self._size, self._squares = matrix.size, strengths * strengths
+        self._entries, self._size = left.shape[1] + right.shape[1], left.shape[1] * right.shape[1]
+        squares = strengths * strengths
         # What is left after each number of directions, from none on.
-        self._left = np.maximum(energy - np.append(0, self._squares.cumsum()), energy * 1e-7)
-        self._merits = self._squares / (rows + columns)
-        some_rows = _spread_out(left, strengths, _SAMPLE_ROWS)
-        some_columns = _spread_out(right, strengths, _SAMPLE_COLUMNS)
-        sample = (matrix[some_rows[:, None], some_columns] * (1 / unit)).astype(F32, copy=False)
-        useful = int(
-            np.count_nonzero(self._merits > _WORTH * _NOISE * self._left[1:] / self._size / 2)
-        )
-        self._sampled = useful
-        own = left[:useful, some_rows].T * strengths[:useful].astype(F32)
-        self._scales = Scales(sample - own @ right[:useful, some_columns], 1.0)
-        # The typical variance over the mean one: bits follow the first, and energy the second.
-        counts = self._scales.counts
-        notches = np.arange(counts.size)
-        typical = 2.0 ** (float(counts @ notches) / sample.size)
-        flatness = max(typical * sample.size / float(counts @ 2.0**notches), 0.05)
-        self._noise = _NOISE * flatness * self._left[1:] / self._size
-        self._share = self._size / sample.size
-        self._framing = _FRAMING / (rows + columns)
+        self._left = np.maximum(energy - np.concatenate([[0], squares.cumsum()]), energy * 1e-7)
+        self._merits = squares / (self._entries * _WORTH)
+        self.flatness = 0.5
 
     def _ranks(self, steps: Array) -> tuple[Array, Array]:
         """For each step: the rank, and the factors' step."""
-        squared = steps[:, None] ** 2 + self._noise
-        surplus = self._merits / (_WORTH * squared)
-        # A direction's gain, in entries' worth, is about linear in its surplus and then logarithmic.
-        gains = np.log(surplus).cumsum(1)
-        ranks = np.where(gains.max(1) > self._framing, gains.argmax(1) + 1, 0)
-        return ranks, np.sqrt(squared[np.arange(steps.size), ranks - 1])
+        if not self._merits.size:
+            return np.zeros(steps.size, np.intp), steps
+        squared = steps[:, None] ** 2 + self._left[1:] * (_NOISE * self.flatness / self._size)
+        # The logarithm is about the bits that a direction saves for each entry of its factors.
+        gains = np.log(self._merits / squared).cumsum(1)
+        best = np.arange(steps.size), gains.argmax(1)
+        return (best[1] + 1) * (gains[best] > _FRAMING / self._entries), np.sqrt(squared[best])
 
     def choose(self, notch: float) -> tuple[int, float]:
         ranks, steps = self._ranks(np.array([size_of(notch)]))
         return int(ranks[0]), float(steps[0])
 
-    def forecast(self) -> Forecast:
+    def forecast(self, matrix: Array, unit: float) -> Forecast:
         left, strengths, right = self._subspace
+        useful = self.choose(FINEST)[0]
+        sides = [Side(np.abs(factor[: max(useful, 4)]).sum(0)) for factor in (left, right)]
+        rows, columns = sides[0].evenly(_SAMPLE_ROWS), sides[1].evenly(_SAMPLE_COLUMNS)
+        sample = (matrix[rows].take(columns, 1) * (1 / unit)).astype(F32, copy=False)
+        own = left[:useful].take(rows, 1).T * strengths[:useful].astype(F32)
+        scales = Scales(sample - own @ right[:useful].take(columns, 1), 1.0)
+        notches = np.arange(scales.counts.size)
+        typical = 2.0 ** (float(scales.counts @ notches) / sample.size)
+        self.flatness = max(typical * sample.size / float(scales.counts @ 2.0**notches), 0.05)
+
         ranks, steps = self._ranks(_STEPS)
-        used = np.arange(strengths.size) < ranks[:, None]
-        gaps = 2 * np.log2(steps[:, None] / strengths)
-        bits = np.zeros(NOTCHES.size)
-        for factor in (left, right):
-            # Each place's scale is taken as the same in every direction.
-            side = Side(np.abs(factor[: max(self._sampled, 4)]).mean(0))
-            costs = summed(BITS, side.counts, side.lowest, FINEST, NOTCHES.size)
-            bits += (np.interp(gaps, NOTCHES, costs) * used).sum(1)
-        entries = ranks * (left.shape[1] + right.shape[1])
-        remaining = self._left[ranks] + entries * steps**2 / 14
+        # Each place's scale is taken as the same in every direction.
+        costs = sum(summed(BITS, s.counts, s.lowest, FINEST, NOTCHES.size) for s in sides)
+        summed_over = max(min(max(useful, 4), strengths.size), 1)
+        # Below the noise that factors can bear, finer steps change nothing in them.
+        same = max(int(_STEPS.searchsorted(steps[0] / 8)) - 1, 0)
+        gaps = 2 * np.log2(steps[same:, None] * (summed_over / strengths))
+        used = np.arange(strengths.size) < ranks[same:, None]
+        bits = (np.interp(gaps, NOTCHES, costs) * used).sum(1)
+        bits = np.concatenate([np.full(same, bits[0]), bits])
+        remaining = self._left[ranks] + ranks * steps**2 * (self._entries / 14)
         # The residual is taken to keep the sample's shape, at whatever energy the rank leaves it.
-        shifted = NOTCHES - np.log2(remaining / self._left[self._sampled])
-        bits += np.interp(shifted, NOTCHES, self._scales.bits(FINEST, NOTCHES.size)) * self._share
-        errors = np.log(self._scales.errors(FINEST, NOTCHES.size) + 1e-300)
+        shifted = NOTCHES - np.log2(remaining / self._left[useful])
+        share = self._size / sample.size
+        bits += np.interp(shifted, NOTCHES, scales.bits(FINEST, NOTCHES.size)) * share
+        errors = np.log(scales.errors(FINEST, NOTCHES.size) + 1e-300)
         errors = np.exp(np.interp(shifted, NOTCHES, errors) - errors[-1]) * remaining
         sizes = np.maximum.accumulate(_framed(bits / 8)[::-1])[::-1]
         return Forecast(sizes, np.maximum.accumulate(errors))
-
-
-def _spread_out(factor: Array, strengths: Array, count: int) -> Array:
-    """Lines taken evenly in order of their energy, so that a few stand well for all."""
-    length = factor.shape[1]
-    if length <= count:
-        return np.arange(length)
-    order = (strengths.astype(F32) @ np.abs(factor)).argsort()
-    return np.sort(order[(2 * np.arange(count) + 1) * length // (2 * count)])

@@ -14,8 +14,10 @@ from ...dtypes import Array
 
 # The notch of the step less that of the scale; then the bits, and the error over the scale squared.
 _GAPS = np.array([-4, -2, -1, 0, 1, 2, 3, 4, 5, 6, 8, 12])
-_BITS = np.array([4.3, 3.3, 2.8, 2.3, 1.8, 1.27, 0.66, 0.17, 0.025, 0.004, 2e-4, 0])
-_ERRORS = np.array([0.0048, 0.0196, 0.04, 0.081, 0.166, 0.34, 0.74, 1.36, 1.63, 1.69, 1.7, 1.7])
+_BITS = np.array([4.21, 3.25, 2.77, 2.29, 1.79, 1.27, 0.69, 0.132, 0.0158, 0.00254, 2.14e-05, 0])
+_ERRORS = np.array(
+    [0.00561, 0.0218, 0.0432, 0.0863, 0.173, 0.355, 0.746, 1.43, 1.67, 1.72, 1.74, 1.74]
+)
 
 # Wide enough for any gap between two notches of a float64.
 _REACH = 2200
@@ -33,14 +35,12 @@ def size_of(notch: float) -> float:
     return float(2.0 ** (notch / 2))
 
 
-def notches_of(scales: Array) -> Array:
-    """The nearest notch to each scale, with zeros far below the rest."""
-    wide = np.maximum(scales, 2.0**-100, dtype=np.float64)
-    return np.frexp(wide * wide * math.sqrt(0.5))[1]
+def convolved(x: Array, y: Array) -> Array:
+    return np.correlate(x, y[::-1], "full")
 
 
 def summed(table: Array, counts: Array, lowest: int, first: int, length: int) -> Array:
     """The table's total over values that number `counts` at each scale from notch `lowest` up, for
     `length` steps from notch `first` up."""
     start = _REACH + first - (lowest + counts.size - 1)
-    return np.convolve(table[start : start + length + counts.size - 1], counts, "valid")
+    return np.correlate(table[start : start + length + counts.size - 1], counts[::-1])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ...errors import BudgetError, GradwireError
 from ...wire.fields import varint
+from ...wire.records import HEADER_BYTES
 from ..job import Plan
 from ..prepared import Prepared
 from ..stage import Layered
@@ -53,7 +54,7 @@ class Budget(Layered):
         tensors = []
         for prepared in floats:
             try:
-                tensors.append(Tensor(prepared, EFFORTS[self.effort]))
+                tensors.append(Tensor(prepared, EFFORTS[self.effort], self.error is not None))
             except GradwireError as error:
                 raise error.at(prepared.context.name) from None
         return tensors
@@ -62,8 +63,9 @@ class Budget(Layered):
         cap = self.bytes or int(min((self.bits or 0) * values / 8, 2.0**62))
         tensors = self._analysed(floats)
         least = fixed + sum(tensor.empty.size for tensor in tensors)
-        if least + len(varint(least)) > cap:
-            raise _too_small(cap, least + len(varint(least)), values)
+        minimum = least + len(varint(max(least - HEADER_BYTES - len(varint(len(floats))), 0)))
+        if minimum > cap:
+            raise _too_small(cap, minimum, values)
         # The end record gives its own offset, which takes more bytes in a longer message.
         room = max(cap - len(varint(cap)), least) - fixed
         if might_fit_exactly(floats, room):

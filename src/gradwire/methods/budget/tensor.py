@@ -8,30 +8,46 @@ from functools import partial
 
 import numpy as np
 
+from ..._kernels import native
 from ...dtypes import F32, Array, widen
 from ...layers.segment import Segment
 from ...layers.transforms import as_matrix
 from ...pool import run_in_order
 from ...values import LowRankBlock
 from ...wire.limits import MAX_ENTRIES
-from ..job import Entries
+from ..job import Entries, finite
 from ..prepared import Prepared
 from ..statistics import largest, moments, unit_of
 from .coded import Coded, layer_of
 from .effort import Effort
 from .factors import factor_segments, most_directions
-from .forecast import Forecast, Spectrum
+from .forecast import NOTCHES, Forecast, Spectrum
 from .residual import Band, bands_of, written
 from .subspace import Subspace, find_subspace
 
 # A narrower matrix has no rank to spare, and too few values in a line to give it a scale.
 _MATRIX_FROM = 8
+# Messages after which a remembered forecast is made afresh, so that its shape cannot go stale.
+_FORECAST_LIFE = 16
 
 
 def matrix_shape(prepared: Prepared, narrowest: int = _MATRIX_FROM) -> tuple[int, int] | None:
     rows, columns = as_matrix(prepared.context.shape)
     fits = prepared.entries.positions is None and columns <= MAX_ENTRIES
     return (rows, columns) if fits and min(rows, columns) >= narrowest else None
+
+
+def magnitude(values: Array, exact: bool) -> tuple[float, float, float]:
+    """The largest magnitude, a unit near it, and the sum of squares in that unit."""
+    if values.dtype == F32 and not exact:
+        found = np.empty(2)
+        finite(native.rough_energy(values, found))
+        top, squares = found.tolist()
+        if 2.0**-40 < top < 2.0**40:
+            return top, unit_of(top), squares / unit_of(top) ** 2
+    top, sums = largest(values), moments(values)
+    unit = unit_of(max(top, float(np.finfo(values.dtype).tiny)))
+    return top, unit, sums.squares * (sums.unit / unit) ** 2 if top else 0.0
 
 
 def analyse(prepared: Prepared, matrix: Array, unit: float, rank: int, passes: int) -> Subspace:
@@ -47,17 +63,11 @@ def analyse(prepared: Prepared, matrix: Array, unit: float, rank: int, passes: i
 
 
 class Tensor:
-    """`forecast` is corrected as the tensor is coded; `first_forecast` stays as the model gave it."""
-
-    first_forecast: Forecast
-
-    def __init__(self, prepared: Prepared, effort: Effort) -> None:
+    def __init__(self, prepared: Prepared, effort: Effort, exact: bool) -> None:
+        """`exact` asks for `energy` to float64's precision, which a cap on error needs."""
         self.prepared, self._effort = prepared, effort
         values = widen(prepared.entries.values)
-        found = moments(values)
-        top = largest(values)
-        self.unit = unit_of(max(top, float(np.finfo(values.dtype).tiny)))
-        self.energy = found.squares * (found.unit / self.unit) ** 2
+        top, self.unit, self.energy = magnitude(values, exact)
         self.empty = Coded(prepared, prepared.plan([], sparse=True), self.energy)
         self.silent = top == 0
         self._shape = matrix_shape(prepared)
@@ -71,12 +81,34 @@ class Tensor:
             rank = min(effort.rank, most_directions(*self._shape), max(min(self._shape) // 4, 8))
             matrix = values.reshape(self._shape)
             self._subspace = analyse(prepared, matrix, self.unit, rank, effort.passes)
-            self._spectrum = Spectrum(matrix, self._subspace, self.unit, self.energy)
-            self.forecast = self._spectrum.forecast()
+            self._spectrum = Spectrum(self._subspace, self.energy)
+            self.forecast = self._recalled() or self._spectrum.forecast(matrix, self.unit)
         else:
             self._bands = self._cut(values)
             self.forecast = Forecast.of_bands(self._bands, 0)
             self.close()
+
+    def _recalled(self) -> Forecast | None:
+        """The last message's forecast, which its coding corrected, moved to this one's energy."""
+        warm = self.prepared.context.warm
+        curves, age = warm.get("curves"), warm.pop("age", _FORECAST_LIFE)
+        if np.shape(curves) != (2, NOTCHES.size) or age >= _FORECAST_LIFE or not self._spectrum:
+            return None
+        warm["age"], self._spectrum.flatness = age + 1, warm["flatness"]
+        ratio = self.energy / warm["energy"]
+        sizes, errors = (
+            np.interp(NOTCHES - math.log2(ratio), NOTCHES, curve) for curve in warm["curves"]
+        )
+        return Forecast(sizes, errors * ratio)
+
+    def learn(self, notch: float, coded: Coded) -> None:
+        """Corrects the rough forecast, for another sweep and for an Encoder's next message."""
+        forecast, context = self.forecast, self.prepared.context
+        forecast.correct(notch, coded.size - self.empty.size, coded.error)
+        if context.watched and self._spectrum:
+            context.warm.setdefault("age", 0.0)
+            context.warm["curves"] = np.clip([forecast.sizes, forecast.errors], 0, 1e30).astype(F32)
+            context.warm |= {"energy": self.energy, "flatness": self._spectrum.flatness}
 
     @property
     def layered(self) -> bool:
