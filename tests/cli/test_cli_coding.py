@@ -57,6 +57,7 @@ def test_a_budget_beyond_memory_points_to_the_way_out(cli, tensors, monkeypatch)
         (["--rule", "affine(bits=8)"], "*.bias=lossless"),
         (["--threads", "0"], "above 0"),
         (["--base", "absent"], "absent: No such file"),
+        (["-c", "topk(k=1)", "+", "sign"], "in quotes"),
         (["--colour"], "--colour"),
     ],
 )
@@ -161,3 +162,8 @@ def test_zeros_stand_for_lost_values_only_on_request(cli):
     assert (ran.code, os.path.exists("back.npy"), "--partial" in ran.err) == (1, False, True)
     assert cli.run("decode", "m.gw", "-o", "back.npy", "--salvage", "--partial").code == 1
     assert np.load("back.npy")[[0, -1]].tolist() == [1, 0]
+
+
+def test_salvage_of_a_lone_tensor_that_is_two(cli):
+    vector = Path(__file__).parents[2] / "spec/vectors/bad/single--two.gw"
+    assert "damage" in cli.run("decode", vector, "-o", "back.npz", "--salvage").err

@@ -29,6 +29,8 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: +"):
+            message += "; put the whole codec in quotes"
         raise Failure(f"{message} (see `{self.prog} --help`)")
 
 

@@ -43,7 +43,7 @@ def salvage(data: Any, base: Any, limits: gw.Limits, partial: bool) -> tuple[Che
     say(f"recovered {counted(len(found.intact), 'whole tensor')}{of}")
     # A list with gaps stays keyed by number, so that no tensor takes another's place.
     result: Any = tensors
-    if found.structure == "tensor":
+    if found.structure == "tensor" and len(tensors) == 1:
         (result,) = tensors.values()
     elif found.structure == "list" and found.all_tensors_intact:
         result = [tensors[number] for number in range(len(tensors))]

@@ -30,8 +30,8 @@ def run(given: argparse.Namespace) -> Exit:
     with resources.as_file(sample) as path, open_checkpoint(str(path)) as tensors:
         found = measure(tensors, _CODECS, threads=1)
     held = f"{counted(tensors.value_count, 'float32 value')} ({size(tensors.nbytes)})"
-    show(f"Encoded and decoded {held} of real gradients: slices from")
-    show("distilgpt2 (huggingface.co/distilbert/distilgpt2, Apache-2.0).")
+    show(f"Encoded and decoded {held} of real gradients:")
+    show("slices from distilgpt2 (huggingface.co/distilbert/distilgpt2, Apache-2.0).")
     show()
     show_measurements(found)
     show()

@@ -149,22 +149,27 @@ class _Counting:
 def _write_together(
     file: File, tensors: Checkpoint, rules: dict[str, gw.Codec], settings: dict[str, Any]
 ) -> int:
-    if any(str(codec).startswith("budget(") for codec in rules.values()):
-        _check_memory(tensors)
+    holds_all = any(str(codec).startswith("budget(") for codec in rules.values())
     try:
+        if holds_all:
+            _check_memory(tensors)
         codec = rules if len(rules) > 1 else rules["*"]
         return gw.save(file, tensors.structured(), codec, **settings)
     except gw.BudgetError as error:
         raise Failure(f"{error}; give a larger budget, or use a codec without one") from None
+    except MemoryError:
+        if not holds_all:
+            raise
+        why = "a budget is shared among all tensors, and they do not fit in memory together"
+        raise Failure(f"{why}: pass --per-tensor", Exit.SYSTEM) from None
 
 
 def _check_memory(tensors: Checkpoint) -> None:
-    """The system would kill the process without a word."""
+    """The system would grant the memory, and later kill the process without a word."""
     if hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if max(tensors.nbytes, 4 * tensors.value_count) > memory:
-            why = "a budget is shared among all tensors, and they do not fit in memory together"
-            raise Failure(f"{why}: pass --per-tensor", Exit.SYSTEM)
+            raise MemoryError
 
 
 def _write_each(
