@@ -125,6 +125,25 @@ def test_a_selector_and_a_quantizer_of_ones_own(dtype):
     assert ("selector", "every", ("nth=2",)) in [one[:3] for one in gw.catalog()]
 
 
+def test_two_stages_draw_independently_and_repeatably():
+    drawn = []
+
+    class Selecting(gw.Selector):
+        def select(self, values, context):
+            drawn.append(context.rng().random())
+            return [0]
+
+    class Rounding(gw.Quantizer):
+        def quantize(self, values, context):
+            drawn.append(context.rng().random())
+            return [1], [0]
+
+    for _ in range(2):
+        gw.encode([normal(3), normal(3)], Selecting() + Rounding(), seed=0)
+    assert len(set(drawn)) == 4
+    assert drawn[:4] == drawn[4:]
+
+
 def test_a_quantizer_of_ones_own_is_kept_stable_under_feedback():
     encoder = gw.Encoder(Thirds())
     for step in range(100):

@@ -33,7 +33,7 @@ class Context:
             "shape",
             "size",
         ),
-        *("source", "threads", "warm", "watched"),
+        *("generators", "source", "threads", "warm", "watched"),
     )
 
     def __init__(
@@ -51,6 +51,7 @@ class Context:
         self.watched = False
         # What an Encoder remembers of this tensor for a layered method, which may replace items.
         self.warm: dict[str, Any] = {}
+        self.generators = 0
 
     def key(self, *purpose: object) -> int:
         """64 random bits, fixed by the seed, the step, the tensor's name and the purpose."""
@@ -59,9 +60,13 @@ class Context:
         text = ascii((self.name, *purpose)).encode()
         return int.from_bytes(blake2b(self.seed + text, digest_size=8).digest(), "little")
 
-    def rng(self, purpose: str = "") -> "np.random.Generator":
-        """A generator that differs for each seed, step, tensor and purpose."""
-        return np.random.default_rng(self.key("rng", purpose))
+    def rng(self) -> "np.random.Generator":
+        """A generator that differs for each seed, step, tensor and call.
+
+        A selector and a quantizer that drew the same numbers would be biased together.
+        """
+        self.generators += 1
+        return np.random.default_rng(self.key("rng", self.generators))
 
 
 class Entries:
