@@ -57,7 +57,7 @@ TRANSFORMED = ["dct(tile=8) + affine(bits=8)", "rotate + sign(norm=1)", "rotate(
 COMPOSED = ["topk_int8", "sparseloco", "randk(ratio=0.5) + natural"]
 LAYERED = [
     "lowrank(rank=2)",
-    "budget(error=0.05)",
+    "budget(bytes=600)",
     "budget(error=0.01, effort=3, equalize=true)",
 ]
 LOSSY = SELECTORS + QUANTIZERS + TRANSFORMED + COMPOSED + LAYERED
@@ -65,6 +65,11 @@ METHODS = EXACT + LOSSY
 
 INDEX_ENCODINGS = ["auto", "int32", "int64", "delta", "bitmap"]
 CODERS = ["auto", "none", "rice", "rans", "zstd", "deflate"]
+
+
+def roomy(codec):
+    """For tests whose headers and exact tensors alone are more than the listed size."""
+    return codec.replace("bytes=600", "bytes=4000")
 
 
 def each(name, values):

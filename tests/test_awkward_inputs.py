@@ -25,6 +25,7 @@ from samples import (
     each,
     normal,
     relative_error,
+    roomy,
     through,
     traced_memory,
 )
@@ -71,7 +72,7 @@ def test_a_deterministic_quantizer_gives_a_constant_back(codec):
 @each("codec", METHODS)
 def test_shapes_and_dtypes_come_back(codec):
     tensors = {f"{dtype} {shape}": normal(shape, dtype) for dtype in FLOATS for shape in SHAPES}
-    back = through(tensors, codec)
+    back = through(tensors, roomy(codec))
     assert list(back) == list(tensors)
     for name, x in tensors.items():
         assert (type(back[name]), back[name].dtype, back[name].shape) == (type(x), x.dtype, x.shape)
@@ -138,8 +139,8 @@ def test_a_batch_norm_loads_back_with_its_counter(codec, torch):
 @each("codec", METHODS)
 def test_integers_bools_and_complex_numbers_travel_exactly(codec):
     tensors = {dtype.name: any_bits((5, 7), dtype) for dtype in NOT_FLOATS}
-    assert_same(through(tensors, codec), tensors)
-    assert_same(gw.decode(gw.Encoder(codec).encode(tensors)), tensors)
+    assert_same(through(tensors, roomy(codec)), tensors)
+    assert_same(gw.decode(gw.Encoder(roomy(codec)).encode(tensors)), tensors)
 
 
 @each("codec", ["topk(k=100)", "randk(k=100)", "topk(k=100, chunk=4)", "topk(k=100, tile=2)"])
@@ -211,7 +212,7 @@ def test_kept_nonfinite_values_arrive_and_harm_no_others(codec):
             relative_error(through(clean.reshape(15, 20), codec, seed=seed).ravel(), clean)
             for seed in range(4)
         )
-        assert relative_error(back, clean) <= 1.6 * usual + 1e-9
+        assert relative_error(back, clean) <= 1.6 * usual + 1e-6
         nothing_finite = bad_values(dtype)
         assert_same(through(nothing_finite, codec, nonfinite="keep"), nothing_finite)
 

@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from samples import BF16, F32, LAYERED, each, gradient, normal
+from samples import BF16, F32, assert_same, each, gradient, normal
 
 import gradwire as gw
+from gradwire.wire.records import ChainWriter, seal
 
 X = gradient(8, 8)
 BASE = X + F32.type(0.01)
@@ -23,7 +24,8 @@ CODECS = [
     "jointsq(ratio=0.05)",
     "dct(tile=4) + topk(k=1, tile=4)",
     "rotate + sign",
-    *LAYERED,
+    "lowrank(rank=2)",
+    "budget(error=0.05)",
 ]
 KINDS = {codec: (X, codec, {}) for codec in CODECS} | {
     "raw": (X[0], "raw", {}),
@@ -96,3 +98,40 @@ def test_damage_is_found_before_out_is_written():
     error = refusal(gw.decode, data, out=out)
     assert f"byte {error.offset}" in str(error)
     assert not any(x.any() for x in out.values())
+
+
+def resealed(data, field, replacement):
+    """The message with the start of its last such field replaced, under valid checksums."""
+    fields, changed = gw.annotate(data), bytearray(data)
+    at = [one.offset for one in fields if one.name == field][-1]
+    changed[at : at + len(replacement)] = replacement
+    out = io.BytesIO()
+    chain = ChainWriter(out.write, data[5])
+    starts = [one.offset for one in fields if one.name == "record link"]
+    for start, end in pairwise([*starts, len(data)]):
+        chain.add(seal(data[start + 11], [bytes(changed[start + 12 : end])]))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("codec", "field", "values", "rule"),
+    [
+        ("affine(bits=8)", "scales", F32.type(np.nan), "not-finite"),
+        ("codebook(bits=2)", "tables", F32.type(np.inf), "not-finite"),
+        ("cast(dtype=bfloat16) + coder(none)", "elements", BF16.type(np.inf), "not-finite"),
+        ("lowrank(rank=1)", "scale", F32.type(np.nan), "not-finite"),
+        ("budget(error=0.01)", "step and centroids", F32.type(np.inf), "not-finite"),
+        ("topk(k=2) + index(int32)", "packed symbols", np.int32([-1, 5]), "positions"),
+        ("topk(k=2) + index(int32)", "packed symbols", np.int32([5, 64]), "positions"),
+        ("topk(k=2) + index(int64)", "packed symbols", np.int64([5, 5]), "positions"),
+    ],
+)
+def test_a_bad_value_under_valid_checksums_changes_no_sum(codec, field, values, rule):
+    good = gw.encode([X, X], {"0": "raw", "1": codec})
+    assert resealed(good, field, b"") == good
+    total = gw.Accumulator([X, X])
+    total.add(good)
+    for read in gw.decode, gw.verify, total.add:
+        error = refusal(read, resealed(good, field, np.asarray(values).tobytes()))
+        assert (type(error), error.refusal, error.tensor) == (gw.CorruptError, rule, 1)
+    assert_same(total.mean(), gw.decode(good))

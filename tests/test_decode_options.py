@@ -175,7 +175,8 @@ def test_a_lossy_difference_is_the_codec_applied_to_the_change(codec):
     alone = through({"w": change}, codec)["w"]
     assert back["n"] == 6
     if codec.startswith("budget"):
-        assert relative_error(back["w"] - base["w"], change) < 2 * relative_error(alone, change)
+        # The base's digest takes some of the size.
+        assert relative_error(back["w"] - base["w"], change) < 4 * relative_error(alone, change)
     else:
         np.testing.assert_allclose(back["w"] - base["w"], alone, atol=1e-12)
 

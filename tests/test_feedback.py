@@ -44,7 +44,7 @@ def test_what_was_decoded_plus_the_residual_is_what_went_in(codec):
 def test_the_residual_stays_bounded_over_a_thousand_steps(codec):
     """The input has a constant part, so whatever is never sent would pile up."""
     inputs = normal((1000, 12, 12)) + normal((12, 12), seed=1)
-    encoder, norms = gw.Encoder(codec, seed=0), []
+    encoder, norms = gw.Encoder(codec.replace("bytes=600", "bytes=120"), seed=0), []
     for step, x in enumerate(inputs):
         encoder.encode(x)
         if step % 10 == 0:

@@ -14,7 +14,6 @@ from samples import (
     F64,
     FLOATS,
     INDEX_ENCODINGS,
-    LAYERED,
     METHODS,
     any_bits,
     assert_same,
@@ -91,7 +90,7 @@ def test_sparse_tensors_keep_every_entry(dtype, size, count, storage, seed):
 @given(st.sampled_from(METHODS), st.lists(floats(), max_size=3), storage, seeds, st.booleans())
 def test_every_reader_agrees_on_every_method(codec, tensors, storage, seed, named):
     tensors = {f"t{n}": x for n, x in enumerate(tensors)} if named else tensors
-    data = gw.encode(tensors, codec + (storage if codec not in LAYERED else ""), seed=seed)
+    data = gw.encode(tensors, codec + storage, seed=seed)
     back = gw.decode(data)
     gw.verify(data)
     assert_same(gw.decode(data, like=tensors), back)

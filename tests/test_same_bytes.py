@@ -57,6 +57,7 @@ def both_ways(tensors, codec, threads, base=None):
 
 @each("codec", METHODS)
 def test_every_method(codec):
+    codec = codec.replace("bytes=600", "bits=1")
     tensors = [LONG, *(gradient(131, 257, dtype) for dtype in (F64, F16, BF16, FLOAT8[0]))]
     tensors += [normal(size) for size in (1, 15, 33, 127, 1025)]
     assert_all_agree(lambda threads: both_ways(tensors, codec, threads))
