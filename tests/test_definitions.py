@@ -159,6 +159,12 @@ def test_affine_keeps_its_precision_far_from_zero():
     assert np.abs(through(x, "affine(bits=8)") - x).max() <= 0.5 / 254 + np.spacing(x[0])
 
 
+def test_a_subnormal_scale_still_covers_a_symmetric_constant():
+    x = np.array([2.0**-121], F32)
+    error = abs(float(through(x, "affine(bits=16, symmetric=true)")[0]) - 2.0**-121)
+    assert error <= 0.51 * 2.0**-121 / 32767
+
+
 def bin_means(v, bins, sigmas):
     v = v.astype(F64)
     codes = np.round((v - v.mean()) / (sigmas * v.std() / bins) + bins // 2).clip(0, bins - 1)

@@ -48,7 +48,8 @@ INLINE R(grid) R(fit)(double low, double high, double steps, bool symmetric) {
     }
     real rounded = (real)MIN(scale, (double)REAL_MAX);
     /* A subnormal scale has few digits, and rounded down it would leave the range uncovered. */
-    if (rounded < REAL_MIN && low != high) rounded = R(from_bits)(R(bits)(rounded) + 1);
+    bool divided = low != high || (symmetric && low != 0);
+    if (rounded < REAL_MIN && divided) rounded = R(from_bits)(R(bits)(rounded) + 1);
     if (rounded == 0 && high != 0) rounded = R(from_bits)(1);
     if (rounded == 0 && low != 0) rounded = R(from_bits)(1);
     return (R(grid)){rounded, (sword)zero};
