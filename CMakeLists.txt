@@ -32,7 +32,7 @@ endfunction()
 
 add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  set(AVX2 -DGW_AVX2 -mavx2 -mbmi -mbmi2 -mpopcnt)
+  set(AVX2 -DGW_AVX2 -mavx2 -mfma -mbmi -mbmi2 -mpopcnt)
   add_level(avx2 ${AVX2})
   add_level(avx512 ${AVX2} -DGW_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi
             -mavx512vnni -mpclmul -mvpclmulqdq -mtune=icelake-server -mprefer-vector-width=512)

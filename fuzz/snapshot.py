@@ -15,7 +15,7 @@ from .kernels import ROLES
 
 # These follow CMakeLists.txt.
 _FLAGS = ("-std=gnu11", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-_AVX2 = "-DGW_AVX2 -mavx2 -mbmi -mbmi2 -mpopcnt"
+_AVX2 = "-DGW_AVX2 -mavx2 -mfma -mbmi -mbmi2 -mpopcnt"
 _AVX512 = (
     f"{_AVX2} -DGW_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni "
     "-mpclmul -mvpclmulqdq -mprefer-vector-width=512"

@@ -81,7 +81,7 @@ def write_stream(
         classes = [symbols_of(contexts.row_classes), symbols_of(contexts.column_classes)]
         fields = [varint(classes[1].size) + bytes((contexts.tables, contexts.floor))]
         fields += [part for side in classes for part in write_stream(side, 8)]
-        return RansPlan(symbols, width, decaying, contexts).write(fields)
+        return RansPlan(symbols, width, decaying, contexts, hasty).write(fields)
     if coder == AUTO:
         plan = _smallest(symbols, width, decaying, hasty)
         if plan:

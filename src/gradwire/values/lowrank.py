@@ -58,7 +58,9 @@ class LowRankBlock(Block):
         parts += write_stream(symbols_of(self.weights), WEIGHT_BITS, coder)
         for factor, contexts in zip((self.left, self.right), self.contexts, strict=True):
             codes = symbols_of(factor)
-            parts += write_stream(codes, FACTOR_BITS, coder, decaying=True, contexts=contexts)
+            parts += write_stream(
+                codes, FACTOR_BITS, coder, decaying=True, contexts=contexts, hasty=True
+            )
         return parts
 
     def streams(self) -> Iterable[Symbols]:

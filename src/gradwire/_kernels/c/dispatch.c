@@ -26,7 +26,7 @@ int gw_best_level(void) {
 #if defined(GW_HAS_X86_LEVELS)
 #define HAS __builtin_cpu_supports
     __builtin_cpu_init();
-    if (!(HAS("avx2") && HAS("bmi") && HAS("bmi2") && HAS("popcnt"))) return 0;
+    if (!(HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2") && HAS("popcnt"))) return 0;
     /* Ice Lake, Zen 4 and later. Earlier CPUs with AVX-512 slow their clocks for it. */
     return 1 + (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") &&
                 HAS("avx512vbmi") && HAS("avx512vnni") && HAS("vpclmulqdq"));

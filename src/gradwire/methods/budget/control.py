@@ -122,7 +122,7 @@ class Control:
         target = left - min(0.012 * left, 0.01 * allowance) if last else left - 0.004 * allowance
         notch = self._solve(tensor, tensor.forecast, others, target)
         for _ in range(3):
-            opened, forecast = notch, tensor.open(notch, self._scratch, 10 if last else 24)
+            opened, forecast = notch, tensor.open(notch, self._scratch, 6 if last else 24)
             notch = self._solve(tensor, forecast, others, target)
             if abs(notch - opened) < _STRAY or not tensor.layered:
                 break
@@ -151,11 +151,12 @@ class Control:
         left: float,
         allowance: float,
     ) -> tuple[Coded, float]:
-        """Moves the last tensor's step until it fits well: by forecast, or else by halving."""
+        """Moves the last tensor's step until it fits well: by forecast, secant, or else halving."""
         direction = -1 if self._by_error else 1
         # In notches times `direction`: the tensor is too costly below `over`, and fits above `under`.
         over, under = sorted((direction * (FINEST - 1.0), direction * (COARSEST + 1.0)))
         best, lowest = None, left - (1 - _GOOD) * allowance
+        previous: tuple[float, float] | None = None
         for attempt in range(_TRIES):
             coded, notch = tried
             cost = self.cost(tensor, coded)
@@ -166,14 +167,18 @@ class Control:
                 best = tried if not best or cost > self.cost(tensor, best[0]) else best
             if lowest <= cost <= left or under - over < 2e-3:
                 break
-            forecast.correct(notch, coded.size - tensor.empty.size, coded.error)
-            notch = self._solve(
-                tensor, forecast, np.zeros(1), left - 0.003 * allowance * (1 + attempt)
-            )
-            if attempt > 1 or not over < direction * notch < under:
+            target = left - 0.004 * allowance
+            if previous and min(cost, previous[1], target) > 0 and cost != previous[1]:
+                slope = (notch - previous[0]) / math.log(cost / previous[1])
+                guess = notch + slope * math.log(target / cost)
+            else:
+                forecast.correct(notch, coded.size - tensor.empty.size, coded.error)
+                guess = self._solve(tensor, forecast, np.zeros(1), target)
+            if (attempt > 2 and attempt % 2) or not over < direction * guess < under:
                 reach = 2.0 ** (attempt - 2)
-                notch = min(max(direction * (over + under) / 2, tried[1] - reach), tried[1] + reach)
+                guess = min(max(direction * (over + under) / 2, notch - reach), notch + reach)
+            previous, notch = (notch, cost), guess
             if abs(notch - opened) > (_STRAY if attempt else 2 * _STRAY):
-                opened, forecast = notch, tensor.open(notch, self._scratch, 10)
+                opened, forecast = notch, tensor.open(notch, self._scratch, 6)
             tried = self._coded(tensor, notch), notch
         return best or tried

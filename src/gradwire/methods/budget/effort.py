@@ -8,6 +8,13 @@ class Effort(NamedTuple):
     rank: int
     passes: int
     trellis: bool
+    # Nor are more directions sought than one in this many.
+    share: int
 
 
-EFFORTS = (Effort(16, 2, False), Effort(40, 2, True), Effort(128, 4, True), Effort(256, 6, True))
+EFFORTS = (
+    Effort(16, 2, False, 8),
+    Effort(48, 2, True, 8),
+    Effort(128, 4, True, 3),
+    Effort(256, 6, True, 2),
+)

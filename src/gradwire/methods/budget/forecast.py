@@ -6,7 +6,7 @@ from ...dtypes import F32, Array
 from .model import BITS, size_of, summed
 from .residual import Band
 from .scales import Scales, Side
-from .subspace import Subspace
+from .subspace import Subspace, product
 
 # The steps that a tensor can take, in its own unit: from float32's precision to past its values.
 FINEST, COARSEST = -72, 12
@@ -15,10 +15,12 @@ _STEPS = 2.0 ** (NOTCHES / 2)
 
 # A direction pays when its strength squared, for each entry of its factors, is this many of the
 # factors' squared steps.
-_WORTH = 0.55
+_WORTH = 0.47
 # Noise in the factors is harmless while it is small beside the residual's own variance, so they
 # need no finer step than this many times that, squared.
-_NOISE = 7.0
+_NOISE = 11.0
+# The factors' squared step over the nominal one, where the residual is not worth coding.
+_FINER = 0.7
 # A low-rank layer's framing and tables, as factor entries.
 _FRAMING = 200
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 48, 128
@@ -79,7 +81,8 @@ class Spectrum:
         """For each step: the rank, and the factors' step."""
         if not self._merits.size:
             return np.zeros(steps.size, np.intp), steps
-        squared = steps[:, None] ** 2 + self._left[1:] * (_NOISE * self.flatness / self._size)
+        noise = self._left[1:] * (_NOISE * self.flatness / self._size)
+        squared = np.maximum(_FINER * steps[:, None] ** 2, noise)
         # The logarithm is about the bits that a direction saves for each entry of its factors.
         gains = np.log(self._merits / squared).cumsum(1)
         best = np.arange(steps.size), gains.argmax(1)
@@ -96,7 +99,7 @@ class Spectrum:
         rows, columns = sides[0].evenly(_SAMPLE_ROWS), sides[1].evenly(_SAMPLE_COLUMNS)
         sample = (matrix[rows].take(columns, 1) * (1 / unit)).astype(F32, copy=False)
         own = left[:useful].take(rows, 1).T * strengths[:useful].astype(F32)
-        scales = Scales(sample - own @ right[:useful].take(columns, 1), 1.0)
+        scales = Scales(sample - product(own, right[:useful].take(columns, 1)), 1.0)
         notches = np.arange(scales.counts.size)
         typical = 2.0 ** (float(scales.counts @ notches) / sample.size)
         self.flatness = max(typical * sample.size / float(scales.counts @ 2.0**notches), 0.05)
@@ -106,7 +109,7 @@ class Spectrum:
         costs = sum(summed(BITS, s.counts, s.lowest, FINEST, NOTCHES.size) for s in sides)
         summed_over = max(min(max(useful, 4), strengths.size), 1)
         # Below the noise that factors can bear, finer steps change nothing in them.
-        same = max(int(_STEPS.searchsorted(steps[0] / 8)) - 1, 0)
+        same = max(int(_STEPS.searchsorted(steps[0])) - 1, 0)
         gaps = 2 * np.log2(steps[same:, None] * (summed_over / strengths))
         used = np.arange(strengths.size) < ranks[same:, None]
         bits = (np.interp(gaps, NOTCHES, costs) * used).sum(1)

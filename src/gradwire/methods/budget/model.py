@@ -42,5 +42,10 @@ def convolved(x: Array, y: Array) -> Array:
 def summed(table: Array, counts: Array, lowest: int, first: int, length: int) -> Array:
     """The table's total over values that number `counts` at each scale from notch `lowest` up, for
     `length` steps from notch `first` up."""
-    start = _REACH + first - (lowest + counts.size - 1)
-    return np.correlate(table[start : start + length + counts.size - 1], counts[::-1])
+    return np.correlate(window(table, lowest, counts.size, first, length), counts[::-1])
+
+
+def window(table: Array, lowest: int, scales: int, first: int, length: int) -> Array:
+    """The table at each gap between those steps and scales, from the least gap up."""
+    start = _REACH + first - (lowest + scales - 1)
+    return table[start : start + length + scales - 1]

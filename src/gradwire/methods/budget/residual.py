@@ -19,8 +19,8 @@ from .scales import Scales
 _ALONE = 0.96, 0.265, 1.15
 _ON_TRELLIS = 0.60, 0.56, 2.0
 
-# A trellis needs a few steps in each of its lanes to gain anything, and a few bits a value.
-_TRELLIS_FROM_VALUES, _TRELLIS_FROM_BITS = 64, 0.03
+# A trellis needs a few steps in each of its lanes to gain anything, and loses where bits are rare.
+_TRELLIS_FROM_VALUES, _TRELLIS_FROM_BITS = 64, 0.4
 _PROBE_VALUES = 1 << 13
 _NORMAL_RANGE = {t.itemsize: (float(np.finfo(t).tiny), float(np.finfo(t).max)) for t in (F32, F64)}
 # A flat tensor is folded into rows of this length, so that its scale can vary along it.
@@ -50,8 +50,9 @@ class Band:
         """Settles what does not change with small moves of the step."""
         size, self._probed = self.matrix.size, None
         self._trellis = trellis and self.positions is None and size >= _TRELLIS_FROM_VALUES
-        if self._trellis:
-            self._trellis = float(self.scales.bits(round(notch), 1)[0]) > _TRELLIS_FROM_BITS * size
+        self._trellis = (
+            self._trellis and self.scales.typical_bits(round(notch)) > _TRELLIS_FROM_BITS
+        )
         if self.positions is None and size >= _FOLD_FROM:
             self._contexts = self.scales.contexts(notch)
 

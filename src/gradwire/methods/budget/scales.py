@@ -7,7 +7,7 @@ import numpy as np
 from ..._kernels import native
 from ...coders.rans import MAX_TABLES, Contexts
 from ...dtypes import F32, U8, Array
-from .model import BITS, ERRORS, convolved, summed
+from .model import BITS, ERRORS, convolved, summed, window
 
 # The kernels tell this many notches apart; lower scales count as the lowest of those.
 _NOTCHES = 61
@@ -85,6 +85,12 @@ class Scales:
     def bits(self, first: int, length: int) -> Array:
         """For steps from notch `first` up."""
         return summed(BITS, self.counts, self.lowest, first, length)
+
+    def typical_bits(self, notch: int) -> float:
+        """The bits of a value, averaged over the bits spent: high if they go to a few busy lines."""
+        bits = window(BITS, self.lowest, self.counts.size, notch, 1)[::-1]
+        spent = self.counts * bits
+        return float(spent @ bits) / (float(spent.sum()) + 1e-300)
 
     def errors(self, first: int, length: int) -> Array:
         squares = np.ldexp(self.counts, np.arange(self.counts.size, dtype=np.int32) + self.lowest)

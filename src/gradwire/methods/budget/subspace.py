@@ -1,4 +1,4 @@
-"""A matrix's strongest directions, by subspace iteration through BLAS."""
+"""A matrix's strongest directions, by subspace iteration."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._kernels import native
-from ...dtypes import F32, F64, Array
+from ...dtypes import F32, F64, U8, Array
 
-# Directions weaker than this share of the strongest are float32's rounding.
-_FAINTEST = 2e-6
+# Directions weaker than this share of the strongest are mostly the rounding of rough products.
+_FAINTEST = 1e-3
+_SCRATCH = 4 * 288 * 128 + 64
 
 
 class Subspace(NamedTuple):
@@ -25,20 +26,36 @@ class Subspace(NamedTuple):
         return self.left if self.left.shape[1] <= self.right.shape[1] else self.right
 
 
-def _gram(rows: Array) -> Array:
-    wide = rows.astype(F64)
-    return np.asarray(wide @ wide.T)
+def product(p: Array, q: Array, rough: bool = False) -> Array:
+    """p @ q in float32, for a short p or a narrow q. `rough` is twice as fast, and good to 12 bits."""
+    out = np.empty((p.shape[0], q.shape[1]), F32)
+    operands: list[object] = []
+    for matrix in p, q:
+        transposed = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
+        operands += matrix.T if transposed else np.ascontiguousarray(matrix), transposed
+    if not q.shape[0]:
+        return np.zeros_like(out)
+    native.matmul(*operands, q.shape[0], rough, out, np.empty(_SCRATCH, U8))
+    return out
 
 
-def _orthonormalizer(gram: Array, tolerance: float) -> Array:
-    """What turns rows with this Gram matrix into orthonormal ones, or zeros where they depend."""
-    out = np.empty(gram.shape, F32)
-    native.orthonormalizer(gram, tolerance, out, np.empty(2 * gram.size))
+def _orthonormalizer(rows: Array) -> Array:
+    """What makes the rows orthonormal, as a rough product sees them; or zero, where they depend."""
+    gram = product(rows, rows.T, True)
+    out = np.empty_like(gram)
+    native.orthonormalizer(gram, out, np.empty(2 * gram.size))
     return out
 
 
 def _orthonormal(rows: Array) -> Array:
-    return np.asarray(_orthonormalizer(_gram(rows), 1e-11) @ rows)
+    return product(_orthonormalizer(rows), rows)
+
+
+def _times(rows: Array, matrix: Array) -> Array:
+    """rows @ matrix, reading the matrix in the order in which it lies."""
+    if matrix.flags.c_contiguous:
+        return product(rows, matrix, True)
+    return product(matrix.T, rows.T, True).T
 
 
 @lru_cache(maxsize=16)
@@ -50,13 +67,17 @@ def _signs(rank: int, length: int) -> Array:
 def _start(wide: Array, rank: int, warm: Array | None) -> Array:
     """Rows in the shorter space that lean towards the strong directions."""
     short, long = wide.shape
+    signs = _signs(rank, short)
     if warm is not None and warm.shape == (rank, short):
-        return warm
+        # Some of the signs stay, or a matrix whose lines have all moved would not be seen at all.
+        return warm.astype(F32, copy=False) + signs * (0.02 / short**0.5)
     # An iteration on part of the matrix, from random signs.
-    signs, part = _signs(rank, short), wide[:, : max(long // 4, min(long, 4 * rank))]
-    found = (signs @ part) @ part.T
+    part = wide[:, : max(long // 4, min(long, 4 * rank))]
+    part = part if part.flags.f_contiguous else np.ascontiguousarray(part)
+    found = _times(signs, part)
+    found = product(_orthonormalizer(found), _times(found, part.T))
     # The signs stay in, faintly, for what that part of the matrix does not show.
-    found += signs * (float(found.max()) * 1e-4 + 1e-20)
+    found += signs * (float(found.max()) * 1e-3 + 1e-9)
     return _orthonormal(found)
 
 
@@ -66,14 +87,18 @@ def find_subspace(matrix: Array, rank: int, passes: int, warm: Array | None = No
     wide = matrix.T if flipped else matrix
     short = _start(wide, rank, warm)
     for done in range(2, passes + 1, 2):
-        long = short @ wide
-        # Applied to the product, which is smaller than `long`.
-        mixer = _orthonormalizer((long @ long.T).astype(F64), 1e-5)
-        short = mixer @ (wide @ long.T).T
+        long = _times(short, wide)
+        # Applied to the next product, which is smaller than `long`.
+        mixer = _orthonormalizer(long)
+        short = product(mixer, _times(long, wide.T))
         if done < passes:
             short = _orthonormal(short)
-    squares, turn = np.linalg.eigh(_gram(short))
-    count = int(np.count_nonzero(squares > squares[-1] * _FAINTEST**2))
-    strengths, turn = np.sqrt(squares[::-1][:count]), turn.T[::-1][:count].astype(F32)
-    short, long = (turn / strengths.astype(F32)[:, None]) @ short, (turn @ mixer) @ long
+    gram, turn = product(short, short.T), np.empty((rank, rank), F32)
+    native.diagonalize(gram, turn)
+    order = np.argsort(-gram.diagonal(), kind="stable")
+    squares, turn = gram.diagonal()[order].astype(F64), turn[order]
+    count = int(np.count_nonzero(squares > max(squares[0], 0) * _FAINTEST**2))
+    strengths = np.sqrt(squares[:count])
+    short = product(turn[:count] / strengths.astype(F32)[:, None], short)
+    long = product(product(turn[:count], mixer), long)
     return Subspace(long, strengths, short) if flipped else Subspace(short, strengths, long)

@@ -78,7 +78,9 @@ class Tensor:
         if self.silent:
             return
         if self._shape:
-            rank = min(effort.rank, most_directions(*self._shape), max(min(self._shape) // 4, 8))
+            rank = min(
+                effort.rank, most_directions(*self._shape), max(min(self._shape) // effort.share, 8)
+            )
             matrix = values.reshape(self._shape)
             self._subspace = analyse(prepared, matrix, self.unit, rank, effort.passes)
             self._spectrum = Spectrum(self._subspace, self.energy)
