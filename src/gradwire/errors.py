@@ -4,13 +4,13 @@ from typing import Self
 
 
 def quoted(name: object) -> str:
-    """A name as it may appear in a message: escaped, since it may come from a stranger, and short."""
+    """A name fit for an error's text: escaped, since it may come from a stranger, and short."""
     text = repr(name)
     return text if len(text) <= 120 else text[:117] + "..."
 
 
 class GradwireError(Exception):
-    """`tensor` is the name or number of the tensor concerned, and `offset` a byte in the message."""
+    """`tensor` is the name or number of the tensor concerned; `offset`, a byte of the message."""
 
     tensor: str | int | None = None
     offset: int | None = None

@@ -1,4 +1,4 @@
-"""`inspect` and `annotate`: what a message holds and where its bytes went, with no value decoded."""
+"""`inspect` and `annotate`: what a message holds and where its bytes went. No value is decoded."""
 
 from dataclasses import dataclass, field
 from itertools import groupby

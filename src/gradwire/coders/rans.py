@@ -1,4 +1,4 @@
-"""The `rans` coder: static, interleaved rANS over tokens, with one table or one for each context."""
+"""The `rans` coder: static, interleaved rANS over tokens, with one table for each context."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ def count_tokens(tokens: Array, contexts: Contexts = NO_CONTEXTS) -> Array:
 
 
 def _lanes(count: int, size: int, hasty: bool) -> int:
-    """Lanes buy speed at about three bytes each: 0.3% of the stream, or more if symbols are many."""
+    """Lanes buy speed at three bytes each: 0.3% of the stream, or more if symbols are many."""
     wanted = min(max(size >> 10, min(count >> 10, size // (300 if hasty else 700)), 1), 128)
     return 1 << (wanted.bit_length() - 1)
 

@@ -1,4 +1,4 @@
-"""The `rice` coder. It needs no table and no state, so it wins on short streams of small numbers."""
+"""The `rice` coder. It has no table and no state, so it wins on short streams of small numbers."""
 
 import numpy as np
 

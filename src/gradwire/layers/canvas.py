@@ -172,6 +172,12 @@ def paint_entries(header: Header, segments: list[Segment], threads: int = 1) -> 
         except DecodeError as error:
             raise error.at(None, segment.offset) from error.__cause__
     positions = found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.int64), *found])
+    if len(segments) == 1 and header.kinds[segments[0].layer] == ADD:
+        # The usual case, which an aggregator meets for every tensor of every message.
+        try:
+            return positions, narrow(segments[0].block.values(header.dtype.working), header.dtype)
+        except DecodeError as error:
+            raise error.at(None, segments[0].offset) from error.__cause__
     layered = bool(segments) and segments[0].layer != segments[-1].layer
     if layered:
         positions = np.unique(positions)

@@ -5,6 +5,8 @@ from typing import Literal
 
 from ..dtypes import Buffer
 from ..errors import DecodeError, InputError
+from ..indices.bitmap import Bitmap
+from ..indices.seeded import Seeded
 from ..wire import records
 from ..wire.fields import Cursor, unassigned
 from ..wire.limits import Limits
@@ -36,6 +38,12 @@ class StoredTensor:
         self.place = segment.layer, segment.start + segment.span
         self.segments.append(segment)
         return segment
+
+
+def _entry_bytes(segment: Segment, header: Header) -> int:
+    """A bitmap counts too: a few bytes of message could otherwise ask for any number of them."""
+    bitmap = (segment.span + 7) >> 3 if isinstance(segment.positions, Bitmap | Seeded) else 0
+    return segment.block.count * (8 + header.dtype.size) + bitmap
 
 
 class Parser:
@@ -83,7 +91,7 @@ class Parser:
                 segment = tensor.read_segment(cursor)
                 self.open = None if segment.last else tensor
                 if self._counting == "entries" and tensor.header.sparse:
-                    self._count(tensor.key, segment.block.count * (8 + tensor.header.dtype.size))
+                    self._count(tensor.key, _entry_bytes(segment, tensor.header))
             cursor.finish()
             tensor.size += end - at
             return tensor

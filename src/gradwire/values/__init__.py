@@ -7,5 +7,7 @@ from .lowrank import LowRankBlock
 from .raw import RawBlock
 from .table import TableBlock
 
+__all__ = ["BLOCKS", "AffineBlock", "Block", "GridBlock", "LowRankBlock", "RawBlock", "TableBlock"]
+
 # By id.
 BLOCKS: tuple[type[Block], ...] = (RawBlock, AffineBlock, TableBlock, GridBlock, LowRankBlock)

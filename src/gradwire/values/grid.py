@@ -46,7 +46,9 @@ class GridBlock(Block):
     def write(self, coder: str) -> list[Buffer]:
         form = self.magnitudes.size - 1 | _TRELLIS * self.trellis
         codes = symbols_of(self.codes)
-        stream = write_stream(codes, CODE_BITS, coder, decaying=True, contexts=self.contexts)
+        stream = write_stream(
+            codes, CODE_BITS, coder, decaying=True, contexts=self.contexts, hasty=True
+        )
         return [bytes((form,)), self.magnitudes.view(U8), *stream]
 
     def streams(self) -> Iterable[Symbols]:

@@ -1,4 +1,4 @@
-"""The `lowrank` block: a product of integer factors, so that every decoder sums to the same bits."""
+"""The `lowrank` block: a product of integer factors, so every decoder sums to the same bits."""
 
 import math
 from collections.abc import Iterable

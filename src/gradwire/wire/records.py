@@ -41,7 +41,7 @@ def preamble(structure: int) -> bytes:
 
 
 def read_preamble(data: Buffer) -> int:
-    """The structure, from the first bytes of a message. Fewer than all are checked, then refused."""
+    """The structure, from a message's first bytes. Fewer than all are checked, then refused."""
     head = bytes(data[:PREAMBLE_BYTES])
     if not MAGIC.startswith(head[:4]):
         raise refuse("magic", f"not a gradwire message: it starts with {head[:4].hex(' ')}", 0)

@@ -57,7 +57,8 @@ INLINE R(grid) R(fit)(double low, double high, double steps, bool symmetric) {
 
 INLINE void R(round)(int size, bool stochastic, const real *restrict x, size_t from, size_t end,
                      R(grid) g, int32_t steps, uint64_t key, void *restrict codes) {
-    /* Measured from zero if zero is on the grid, which keeps zeros exact; else from the grid's end. */
+    /* Measured from zero if zero is on the grid, which keeps zeros exact; else from the grid's end.
+     */
     const int32_t anchor = (int32_t)MIN(MAX(g.zero, 0), steps);
     const real origin = R(clamp)((real)(anchor - g.zero) * g.scale);
     const real scale = g.scale == 0 ? 1 : g.scale;
@@ -98,7 +99,8 @@ INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
         for (size_t k = 0; k < count; k++) {
             grids[k] = R(fit)(lows[k], highs[k], steps, a[3].i & SYMMETRIC);
             ((real *)a[7].data)[first + k] = grids[k].scale;
-            ((word *)a[8].data)[first + k] = (word)grids[k].zero << 1 ^ (0 - (word)(grids[k].zero < 0));
+            ((word *)a[8].data)[first + k] =
+                (word)grids[k].zero << 1 ^ (0 - (word)(grids[k].zero < 0));
         }
         for (size_t k = 0; k < count; k++) {
             size_t end = MIN((first + k + 1) * group, n);

@@ -14,7 +14,8 @@ static int level;
 static PyObject *call(PyObject *index, PyObject *const *given, Py_ssize_t count) {
     const gw_entry *entry = gw_kernels + PyLong_AsSize_t(index);
     if ((size_t)count != strlen(entry->arguments))
-        return PyErr_Format(PyExc_TypeError, "%s takes arguments %s", entry->name, entry->arguments);
+        return PyErr_Format(PyExc_TypeError, "%s takes arguments %s", entry->name,
+                            entry->arguments);
     gw_arg a[GW_MAX_ARGS];
     Py_buffer views[GW_MAX_ARGS];
     Py_ssize_t held = 0, bytes = 0;

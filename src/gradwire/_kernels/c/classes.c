@@ -1,4 +1,5 @@
-/* From the scales of rows or columns to notches (half octaves), and from those to context classes. */
+/* From the scales of rows or columns to notches (half octaves), and from those to context classes.
+ */
 #include "kernel.h"
 #include "tables.h"
 
@@ -41,7 +42,8 @@ KERNEL(notches) {
 KERNEL(weigh_classes) {
     const double *counts = a[0].data, *costs = a[1].data, length = a[2].f;
     const size_t size = a[0].n;
-    REQUIRE(size && a[0].item == 8 && a[1].item == 8 && a[1].n == size && a[3].item == 8 && a[3].n == 4);
+    REQUIRE(size && a[0].item == 8 && a[1].item == 8 && a[1].n == size && a[3].item == 8 &&
+            a[3].n == 4);
     size_t silent = 0;
     double merged = 0, lines = 0, busy = 0, entropy = 0, sum = 0, squares = 0;
     for (; silent + 1 < size && costs[size - 1 - silent] < 0.5; silent++) merged += counts[silent];

@@ -38,7 +38,8 @@ static uint32_t fold_blocks(uint32_t crc, const uint8_t *p, size_t n) {
     x[0] = _mm512_xor_si512(x[0], _mm512_maskz_set1_epi32(1, (int)crc));
     for (size_t at = 256; at < n; at += 256) {
         prefetch(p + at, 4096, 256);
-        UNROLL for (int v = 0; v < 4; v++) x[v] = fold(x[v], 0, _mm512_loadu_si512(p + at + 64 * v));
+        UNROLL for (int v = 0; v < 4; v++) x[v] =
+            fold(x[v], 0, _mm512_loadu_si512(p + at + 64 * v));
     }
     uint64_t rest[8];
     _mm512_storeu_si512(rest, fold(fold(fold(x[0], 1, x[1]), 1, x[2]), 1, x[3]));
@@ -79,7 +80,7 @@ INLINE uint32_t link_of(uint64_t offset, uint32_t previous, uint64_t fields) {
 }
 
 /* crc32c(data, crc so far) -> crc */
-KERNEL(crc32c) { return (uint32_t) ~update(~(uint32_t)a[1].i, a[0].data, bytes_of(a[0])); }
+KERNEL(crc32c) { return (uint32_t)~update(~(uint32_t)a[1].i, a[0].data, bytes_of(a[0])); }
 
 /* link(offset, previous link, checksum | length << 32 | kind << 56) -> link */
 KERNEL(link) { return link_of(a[0].i, (uint32_t)a[1].i, a[2].i); }
@@ -104,7 +105,8 @@ KERNEL(find_pair) {
         size_t next = at + 12 + (load(4, data + at + 8, 0) & 0xFFFFFF);
         if (next > n - 12) continue;
         uint32_t previous = (uint32_t)load(4, data + at, 0);
-        if (load(4, data + next, 0) == link_of(next + a[2].i, previous, load(8, data + next + 4, 0)))
+        if (load(4, data + next, 0) ==
+            link_of(next + a[2].i, previous, load(8, data + next + 4, 0)))
             return (int64_t)at;
     }
     return (int64_t)n;

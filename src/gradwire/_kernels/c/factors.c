@@ -11,8 +11,9 @@ INLINE void rotate(float *restrict x, float *restrict y, size_t n, float cosine,
     }
 }
 
-/* diagonalize(Gram matrix, turn): Jacobi's method. The rows of `turn` are orthonormal, and G becomes
- * turn G turn^T. What is left off the diagonal costs little, so a correlation of 2% is left alone. */
+/* diagonalize(Gram matrix, turn): Jacobi's method. The rows of `turn` are orthonormal, and G
+ * becomes turn G turn^T. What is left off the diagonal costs little, so a correlation of 2% is left
+ * alone. */
 KERNEL(diagonalize) {
     const size_t n = side_of(a[0].n);
     REQUIRE(n * n == a[0].n && a[0].item == 4 && a[1].item == 4 && a[1].n == a[0].n);
@@ -33,7 +34,8 @@ KERNEL(diagonalize) {
                 g[p * n + p] = (float)(first - tangent * off);
                 g[q * n + q] = (float)(second + tangent * off);
                 g[p * n + q] = g[q * n + p] = 0;
-                for (size_t k = 0; k < n; k++) g[k * n + p] = g[p * n + k], g[k * n + q] = g[q * n + k];
+                for (size_t k = 0; k < n; k++)
+                    g[k * n + p] = g[p * n + k], g[k * n + q] = g[q * n + k];
                 turned = 1;
             }
         }
@@ -52,7 +54,8 @@ KERNEL(orthonormalizer) {
     /* Elimination on [G | I]. Of row k, only n + 1 places from the diagonal on are still live. */
     double *rows = a[2].data;
     for (size_t y = 0; y < n; y++)
-        for (size_t x = 0; x < n; x++) rows[2 * n * y + x] = gram[n * y + x], rows[2 * n * y + n + x] = x == y;
+        for (size_t x = 0; x < n; x++)
+            rows[2 * n * y + x] = gram[n * y + x], rows[2 * n * y + n + x] = x == y;
     for (size_t k = 0; k < n; k++) {
         const double *restrict row = rows + 2 * n * k, pivot = row[k];
         const bool usable = pivot > 1e-5 * gram[n * k + k] && pivot > 1e-36;
@@ -95,4 +98,3 @@ KERNEL(factor_quantize) {
     }
     return 0;
 }
-

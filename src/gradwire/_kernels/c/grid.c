@@ -37,14 +37,17 @@ INLINE int64_t expand_avx512(int size, const uint8_t *codes, size_t n, const flo
     for (; i + TRELLISES <= n; i += TRELLISES) {
         const void *at = codes + i * size;
         prefetch(sum + i, 4096, 1);
-        __m512i code = size == 1   ? _mm512_cvtepu8_epi32(_mm_loadu_si128(at))
-                       : size == 2 ? _mm512_cvtepu16_epi32(_mm256_loadu_si256(at))
-                                   : _mm512_and_si512(_mm512_loadu_si512(at), _mm512_set1_epi32(0x3FFFFFFF));
-        __m512 value = _mm512_mask_permutexvar_ps(_mm512_mul_ps(_mm512_cvtepi32_ps(code), step),
-                                                  _mm512_cmplt_epu32_mask(code, _mm512_set1_epi32(4)), code, centroids);
+        __m512i code =
+            size == 1   ? _mm512_cvtepu8_epi32(_mm_loadu_si128(at))
+            : size == 2 ? _mm512_cvtepu16_epi32(_mm256_loadu_si256(at))
+                        : _mm512_and_si512(_mm512_loadu_si512(at), _mm512_set1_epi32(0x3FFFFFFF));
+        __m512 value = _mm512_mask_permutexvar_ps(
+            _mm512_mul_ps(_mm512_cvtepi32_ps(code), step),
+            _mm512_cmplt_epu32_mask(code, _mm512_set1_epi32(4)), code, centroids);
         __m512i sign = _mm512_slli_epi32(_mm512_xor_si512(code, states), 31);
         __m512i parity = _mm512_slli_epi32(_mm512_add_epi32(code, one), 2);
-        states = _mm512_permutexvar_epi32(_mm512_ternarylogic_epi32(parity, _mm512_set1_epi32(8), states, 0xEA), transitions);
+        states = _mm512_permutexvar_epi32(
+            _mm512_ternarylogic_epi32(parity, _mm512_set1_epi32(8), states, 0xEA), transitions);
         value = _mm512_xor_ps(value, _mm512_castsi512_ps(sign));
         value = _mm512_add_ps(add ? _mm512_loadu_ps(sum + i) : _mm512_setzero_ps(), value);
         /* The lesser magnitude, with the value's sign. */
@@ -58,7 +61,8 @@ INLINE int64_t expand_avx512(int size, const uint8_t *codes, size_t n, const flo
 #define TEMPLATE "grid.c"
 #include "each_real.h"
 
-/* grid_expand(codes, trellis, the step and then the centroids, sum, add) */
+/* grid_expand(codes, trellis, the step and then the centroids, sum, add)
+ * No sum is ever -0, so the sign of level 0 is free to differ between the two loops. */
 KERNEL(grid_expand) { return BY_REAL(a[3].item, expand); }
 
 #else
@@ -87,7 +91,8 @@ static int64_t R(expand)(const gw_arg *a) {
     size_t from = 0;
 #if defined(GW_AVX512)
     if (sizeof(real) == 4 && a[1].i)
-        from = (size_t)BY_SIZE(a[0].item, expand_avx512, a[0].data, n, (const void *)given, states, a[3].data, a[4].i);
+        from = (size_t)BY_SIZE(a[0].item, expand_avx512, a[0].data, n, (const void *)given, states,
+                               a[3].data, a[4].i);
 #endif
     for (; from < n; from += RUN) {
         int32_t levels[RUN];

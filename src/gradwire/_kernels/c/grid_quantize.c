@@ -76,12 +76,14 @@ INLINE void price_branches(window *restrict w, size_t from, size_t n, float cap,
         const bool across = (below == 0) & (under < second);
         const float far = chosen(across, under, second);
         const bool odd = below & 1, high = below & 2, negative = w->value[from + i] < 0;
-        const float turned[4] = {masked(down, odd), masked(up, !odd), chosen(odd, up, far), chosen(odd, far, down)};
+        const float turned[4] = {masked(down, odd), masked(up, !odd), chosen(odd, up, far),
+                                 chosen(odd, far, down)};
         float by_remainder[4];
         UNROLL for (int k = 0; k < 4; k++) by_remainder[k] = chosen(high, turned[k ^ 2], turned[k]);
         UNROLL for (int k = 0; k < 4; k++) {
             const int remainder = k < 2 ? 2 * k : 7 - 2 * k;
-            branches[k / 2][k % 2][i] = chosen(negative, by_remainder[3 - remainder], by_remainder[remainder]);
+            branches[k / 2][k % 2][i] =
+                chosen(negative, by_remainder[3 - remainder], by_remainder[remainder]);
         }
         w->decisions[from + i] = across << STATES;
     }
@@ -99,7 +101,8 @@ static void search(window *restrict w, size_t n, float cap, float costs[restrict
                 float next[STATES];
                 int32_t decided = w->decisions[from + i + lane];
                 UNROLL for (int k = 0; k < STATES; k++) {
-                    const int s = k / 2, parity = k % 2, to = (int)next_state((uint32_t)s, (uint32_t)parity);
+                    const int s = k / 2, parity = k % 2,
+                              to = (int)next_state((uint32_t)s, (uint32_t)parity);
                     const float low = costs[s][lane] + branches[s & 1][parity][i + lane];
                     const float high = costs[s + 4][lane] + branches[s & 1][1 - parity][i + lane];
                     next[to] = high < low ? high : low;
@@ -130,7 +133,8 @@ static void round_on_trellis(window *restrict w, size_t n, float cap) {
         EACH_LANE {
             /* The constants give, for each state, the lower of the two that lead to it, and the
              * parity with which that one does. */
-            const int32_t to = states[lane], decided = w->decisions[from + lane], high = decided >> to & 1;
+            const int32_t to = states[lane], decided = w->decisions[from + lane],
+                          high = decided >> to & 1;
             const int32_t s = 0x13132020 >> 4 * to & 3, parity = (0x3C >> to & 1) ^ high;
             w->decisions[from + lane] = (decided & 1 << STATES) | 2 * parity | (s & 1);
             states[lane] = s + 4 * high;
@@ -138,7 +142,8 @@ static void round_on_trellis(window *restrict w, size_t n, float cap) {
     }
     for (size_t i = 0; i < n; i++) {
         const int32_t branch = w->decisions[i], side = (branch & 1) ^ (w->value[i] < 0);
-        const int32_t lowest = w->below[i] - 1, level = MAX(lowest + (((branch & 2) - side - lowest) & 3), 0);
+        const int32_t lowest = w->below[i] - 1,
+                      level = MAX(lowest + (((branch & 2) - side - lowest) & 3), 0);
         const bool across = (level == 2) & (branch >> STATES);
         w->below[i] = level - 3 * across;
         w->code[i] = level - across;
@@ -171,7 +176,8 @@ INLINE int64_t put_codes(int size, const window *restrict w, size_t n, void *res
 #define TEMPLATE "grid_quantize.c"
 #include "each_real.h"
 
-/* grid_quantize(matrix, step, trellis, z of each row, z of each column, cap, codes, sums or nothing) */
+/* grid_quantize(matrix, step, trellis, z of each row, z of each column, cap, codes, sums or
+ * nothing) */
 KERNEL(grid_quantize) { return BY_REAL(a[0].item, quantize); }
 
 #else
@@ -179,7 +185,8 @@ KERNEL(grid_quantize) { return BY_REAL(a[0].item, quantize); }
 static int64_t R(quantize)(const gw_arg *a) {
     const size_t n = a[0].n, columns = a[4].n;
     const float *row_z = a[3].data, *column_z = a[4].data, cap = (float)a[5].f;
-    REQUIRE(a[3].item == 4 && a[4].item == 4 && columns && n % columns == 0 && n / columns == a[3].n);
+    REQUIRE(a[3].item == 4 && a[4].item == 4 && columns && n % columns == 0 &&
+            n / columns == a[3].n);
     REQUIRE(a[6].n == n && a[6].item <= 4);
     REQUIRE(!a[7].n || (a[7].item == 8 && a[7].n == 1 + 2 * CENTROIDS));
     const real inverse = (real)(1 / a[1].f), most = (real)0x1p28;
@@ -193,7 +200,8 @@ static int64_t R(quantize)(const gw_arg *a) {
             t = t < most ? t : most;
             w.value[i] = (float)(t > -most ? t : -most);
         }
-        for (size_t at = 0, row = from / columns, column = from % columns; at < run; row++, column = 0) {
+        for (size_t at = 0, row = from / columns, column = from % columns; at < run;
+             row++, column = 0) {
             const size_t part = MIN(run - at, columns - column);
             for (size_t i = 0; i < part; i++) w.z[at + i] = row_z[row] * column_z[column + i];
             at += part;

@@ -29,11 +29,11 @@
 #endif
 
 typedef struct {
-    void *data;  /* a buffer of `n` items of `item` bytes... */
+    void *data; /* a buffer of `n` items of `item` bytes... */
     size_t n;
     size_t item;
     uint64_t i; /* ...or an integer... */
-    double f;   /* ...or a float, as kernels.def says */
+    double f; /* ...or a float, as kernels.def says */
 } gw_arg;
 
 typedef int64_t (*gw_kernel)(const gw_arg *a);

@@ -22,7 +22,8 @@ INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
         UNROLL for (int r = 0; r < ROWS; r++) {
             __m512i factor = _mm512_set1_epi32((int)left[k * ROWS + r]);
             /* Given the intrinsic, GCC copies every sum to another register and back. */
-            UNROLL for (int v = 0; v < 4; v++) __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[r][v]) : "v"(factor), "v"(b[v]));
+            UNROLL for (int v = 0; v < 4; v++) __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[r][v]) :
+                                                       "v"(factor), "v"(b[v]));
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -41,7 +42,8 @@ INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int v = 0; v < 2; v++) _mm256_storeu_si256((void *)(out[r] + 8 * v), sums[r][v]);
+        UNROLL for (int v = 0; v < 2; v++)
+            _mm256_storeu_si256((void *)(out[r] + 8 * v), sums[r][v]);
     }
 #else
     memset(out, 0, ROWS * sizeof *out);
@@ -53,7 +55,8 @@ INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
         }
         for (int r = 0; r < ROWS; r++) {
             int16_t u = (int16_t)left[k * ROWS + r], v = (int16_t)(left[k * ROWS + r] >> 16);
-            _Pragma("GCC unroll 1") for (int x = 0; x < PANEL; x++) out[r][x] += (uint32_t)(u * even[x]) + (uint32_t)(v * odd[x]);
+            _Pragma("GCC unroll 1") for (int x = 0; x < PANEL; x++) out[r][x] +=
+                (uint32_t)(u * even[x]) + (uint32_t)(v * odd[x]);
         }
     }
 #endif
@@ -100,7 +103,8 @@ static int64_t R(expand)(const gw_arg *a) {
     uint32_t *right = (uint32_t *)a[7].data + (0 - (uintptr_t)a[7].data) % 64 / 4;
     uint32_t *left = right + pairs * (columns + 64);
     for (size_t x = 0; x < columns; x += PANEL)
-        pack_factor(a[2].data, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL, right + pairs * x);
+        pack_factor(a[2].data, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL,
+                    right + pairs * x);
     for (size_t y = 0; y < rows; y += ROWS) {
         const size_t h = MIN(rows - y, ROWS);
         pack_factor(a[1].data, a[0].data, rank, length, first + y, h, ROWS, left);

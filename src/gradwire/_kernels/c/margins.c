@@ -47,7 +47,8 @@ INLINE float R(scan_row)(const real *restrict x, size_t columns, real factor,
     size_t from = 0;
     for (; from + LANES <= columns; from += LANES) {
         prefetch(x + from, 4096, LANES * sizeof(real));
-        EACH_LANE lanes[lane] += (float)(R(magnitude)(x[from + lane]) * factor) * weights[from + lane];
+        EACH_LANE lanes[lane] +=
+            (float)(R(magnitude)(x[from + lane]) * factor) * weights[from + lane];
     }
     for (size_t lane = 0; from + lane < columns; lane++)
         lanes[lane] += (float)(R(magnitude)(x[from + lane]) * factor) * weights[from + lane];

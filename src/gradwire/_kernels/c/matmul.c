@@ -29,14 +29,17 @@ INLINE void copy_piece(matrix m, size_t top, size_t left, size_t h, size_t w, si
     if (h < padded || w < width) memset(out, 0, padded * stride * sizeof *out);
     for (size_t y = 0; m.across == 1 && y < h; y++) {
         if (w == stride) {
-            for (size_t x = 0; x < stride; x++) out[y * stride + x] = rounded(from[y * m.down + x], rough);
+            for (size_t x = 0; x < stride; x++)
+                out[y * stride + x] = rounded(from[y * m.down + x], rough);
         } else {
-            for (size_t x = 0; x < w; x++) out[y * stride + x] = rounded(from[y * m.down + x], rough);
+            for (size_t x = 0; x < w; x++)
+                out[y * stride + x] = rounded(from[y * m.down + x], rough);
         }
     }
     if (m.across == 1) return;
     for (size_t x = 0; x < w; x++) {
-        _Pragma("GCC unroll 4") for (size_t y = 0; y < h; y++) out[y * stride + x] = from[x * m.across + y];
+        _Pragma("GCC unroll 4") for (size_t y = 0; y < h; y++) out[y * stride + x] =
+            from[x * m.across + y];
     }
     for (size_t i = 0; rough && i < h * stride; i++) out[i] = rounded(out[i], true);
 }
@@ -60,7 +63,8 @@ INLINE void tile(const int vectors, bool rough, const float *p, const float *q, 
     }
     for (size_t k = 0; k < depth; k++) {
         UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(p[r * DEPTH + k], ((const vector *)(q + k * PANEL))[v], sums[r][v], rough);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(
+                p[r * DEPTH + k], ((const vector *)(q + k * PANEL))[v], sums[r][v], rough);
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -76,7 +80,8 @@ INLINE void add_piece(bool rough, const uint32_t *p, const uint32_t *q, size_t d
     for (size_t y = 0; ragged && y < h; y++) memcpy(edge[y], out + y * stride, w * sizeof *out);
     UNROLL for (size_t vectors = 1; vectors <= VECTORS; vectors++) {
         if ((w + LANES - 1) / LANES == vectors)
-            tile((int)vectors, rough, (const void *)p, (const void *)q, depth, ragged ? *edge : out, ragged ? PANEL : stride);
+            tile((int)vectors, rough, (const void *)p, (const void *)q, depth, ragged ? *edge : out,
+                 ragged ? PANEL : stride);
     }
     for (size_t y = 0; ragged && y < h; y++) memcpy(out + y * stride, edge[y], w * sizeof *out);
 }
@@ -88,25 +93,30 @@ INLINE void multiply(matrix p, matrix q, size_t h, size_t inner, size_t w, bool 
     for (size_t k = 0; k < inner; k += DEPTH) {
         const size_t depth = MIN(inner - k, DEPTH);
         if (h <= w) {
-            copy_piece(p, 0, k, h, depth, (h + ROWS - 1) / ROWS * ROWS, depth, DEPTH, rough, scratch);
+            copy_piece(p, 0, k, h, depth, (h + ROWS - 1) / ROWS * ROWS, depth, DEPTH, rough,
+                       scratch);
             for (size_t x = 0; x < w; x += PANEL) {
                 copy_piece(q, k, x, depth, MIN(w - x, PANEL), depth, PANEL, PANEL, rough, piece);
                 for (size_t y = 0, fetched = 0; y < h; y += ROWS) {
-                    for (size_t end = MIN(depth, (y + ROWS) * depth / h); q.across == 1 && fetched < end; fetched++)
+                    for (size_t end = MIN(depth, (y + ROWS) * depth / h);
+                         q.across == 1 && fetched < end; fetched++)
                         prefetch(q.data + (k + fetched) * q.down + x, 4 * PANEL + 32, 4 * PANEL);
-                    add_piece(rough, scratch + y * DEPTH, piece, depth, MIN(h - y, ROWS), MIN(w - x, PANEL), out + y * w + x, w);
+                    add_piece(rough, scratch + y * DEPTH, piece, depth, MIN(h - y, ROWS),
+                              MIN(w - x, PANEL), out + y * w + x, w);
                 }
             }
             continue;
         }
         for (size_t x = 0; x < w; x += PANEL)
-            copy_piece(q, k, x, depth, MIN(w - x, PANEL), depth, PANEL, PANEL, rough, scratch + x * DEPTH);
+            copy_piece(q, k, x, depth, MIN(w - x, PANEL), depth, PANEL, PANEL, rough,
+                       scratch + x * DEPTH);
         for (size_t y = 0; y < h; y += ROWS) {
             copy_piece(p, y, k, MIN(h - y, ROWS), depth, ROWS, depth, DEPTH, rough, piece);
             for (size_t r = 0; p.across == 1 && r < ROWS; r++)
                 prefetch(p.data + k, 4 * (y + ROWS + r) * p.down, 4 * DEPTH + 64);
             for (size_t x = 0; x < w; x += PANEL)
-                add_piece(rough, piece, scratch + x * DEPTH, depth, MIN(h - y, ROWS), MIN(w - x, PANEL), out + y * w + x, w);
+                add_piece(rough, piece, scratch + x * DEPTH, depth, MIN(h - y, ROWS),
+                          MIN(w - x, PANEL), out + y * w + x, w);
         }
     }
 }

@@ -7,7 +7,8 @@ INLINE int64_t width_of(int size, const void *symbols, size_t n) {
     size_t words = n * size / 8;
     const uint64_t tops = ~0ull / low_bits(8 * size) << (8 * size - 1);
     for (size_t from = 0; from < words && !(all & tops); from += 256)
-        for (size_t i = from, end = MIN(words, from + 256); i < end; i++) all |= load(8, symbols, i);
+        for (size_t i = from, end = MIN(words, from + 256); i < end; i++)
+            all |= load(8, symbols, i);
     for (int half = 32; half >= 8 * size; half /= 2) all = (all >> half) | (all & low_bits(half));
     for (size_t i = words * 8 / size; i < n; i++) all |= load(size, symbols, i);
     return bitlen(all);

@@ -60,8 +60,10 @@ INLINE uint64_t tokens_at_least(const uint8_t *tokens, size_t n, unsigned least)
 INLINE __m256i gather8(const uint32_t *cells, __m256i index) {
     __m128i halves[2] = {_mm256_castsi256_si128(index), _mm256_extracti128_si256(index, 1)};
     UNROLL for (int h = 0; h < 2; h++) {
-        uint64_t low = (uint64_t)_mm_cvtsi128_si64(halves[h]), high = (uint64_t)_mm_extract_epi64(halves[h], 1);
-        halves[h] = _mm_setr_epi32((int)cells[(uint32_t)low], (int)cells[low >> 32], (int)cells[(uint32_t)high], (int)cells[high >> 32]);
+        uint64_t low = (uint64_t)_mm_cvtsi128_si64(halves[h]),
+                 high = (uint64_t)_mm_extract_epi64(halves[h], 1);
+        halves[h] = _mm_setr_epi32((int)cells[(uint32_t)low], (int)cells[low >> 32],
+                                   (int)cells[(uint32_t)high], (int)cells[high >> 32]);
     }
     return _mm256_setr_m128i(halves[0], halves[1]);
 }
@@ -69,7 +71,9 @@ INLINE __m256i gather8(const uint32_t *cells, __m256i index) {
 
 #if defined(GW_AVX512)
 INLINE __m512i look_up_bytes(const __m512i table[4], __m512i index) {
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), _mm512_permutex2var_epi8(table[0], index, table[1]), _mm512_permutex2var_epi8(table[2], index, table[3]));
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(index),
+                                  _mm512_permutex2var_epi8(table[0], index, table[1]),
+                                  _mm512_permutex2var_epi8(table[2], index, table[3]));
 }
 #endif
 

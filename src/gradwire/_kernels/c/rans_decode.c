@@ -100,7 +100,8 @@ INLINE void rounds_avx2(const unsigned vectors, decoder *d, const uint8_t *table
             __m256i x = states[v], index = _mm256_and_si256(x, slots);
             if (tables) {
                 __m128i bytes = _mm_loadl_epi64((const void *)(tables + i + 8 * v));
-                index = _mm256_or_si256(index, _mm256_sllv_epi32(_mm256_cvtepu8_epi32(bytes), shift));
+                index =
+                    _mm256_or_si256(index, _mm256_sllv_epi32(_mm256_cvtepu8_epi32(bytes), shift));
             }
             __m256i cell = gather8(cells, index);
             __m256i q = _mm256_srlv_epi32(x, shift);
@@ -112,12 +113,13 @@ INLINE void rounds_avx2(const unsigned vectors, decoder *d, const uint8_t *table
             __m256i next = _mm256_permutevar8x32_epi32(
                 _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)words)),
                 _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)gw_bit_ranks[mask])));
-            states[v] = _mm256_blendv_epi8(x, _mm256_or_si256(_mm256_slli_epi32(x, 16), next), need);
+            states[v] =
+                _mm256_blendv_epi8(x, _mm256_or_si256(_mm256_slli_epi32(x, 16), next), need);
             words += 2 * __builtin_popcount(mask);
             __m256i low = _mm256_shuffle_epi8(cell, _mm256_set1_epi32(0x0C080400));
-            _mm_storel_epi64((void *)(tokens + i + 8 * v),
-                             _mm_unpacklo_epi32(_mm256_castsi256_si128(low),
-                                                _mm256_extracti128_si256(low, 1)));
+            _mm_storel_epi64(
+                (void *)(tokens + i + 8 * v),
+                _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
         }
     }
     memcpy(d->states, states, 32 * vectors);
@@ -130,7 +132,8 @@ INLINE __m512i refill(__m512i x, const uint8_t **words) {
     __mmask16 need = _mm512_cmplt_epu32_mask(x, _mm512_set1_epi32(STATE_FLOOR));
     __m512i next = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)*words));
     *words += 2 * __builtin_popcount(need);
-    return _mm512_mask_or_epi32(x, need, _mm512_slli_epi32(x, 16), _mm512_maskz_expand_epi32(need, next));
+    return _mm512_mask_or_epi32(x, need, _mm512_slli_epi32(x, 16),
+                                _mm512_maskz_expand_epi32(need, next));
 }
 
 /* With one table, row k holds step k of a binary search among the tokens that occur; the last two
@@ -154,7 +157,8 @@ static void fill_edges(decoder *d, const table *tables, int count) {
         if (tables->freq[token]) d->leaves[present++] = (uint8_t)token;
     d->depth = bitlen(present - 1);
     for (unsigned k = 1, sum = 0; k < 1u << d->depth; k++) {
-        const unsigned low = (unsigned)__builtin_ctz(k), step = d->depth - 1 - low, node = k >> (low + 1);
+        const unsigned low = (unsigned)__builtin_ctz(k), step = d->depth - 1 - low,
+                       node = k >> (low + 1);
         sum += k <= present ? tables->freq[d->leaves[k - 1]] : 0;
         d->edges[step + (step == 7) + node / 32][node % 32] = (uint16_t)sum;
     }
@@ -176,12 +180,15 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
         to_lanes[i] = (uint8_t)(i % 16 * 4 + i / 16 * 2);
         to_places[to_lanes[i]] = (uint8_t)i;
     }
-    const __m512i lane_order = _mm512_load_si512(to_lanes), place_order = _mm512_load_si512(to_places);
+    const __m512i lane_order = _mm512_load_si512(to_lanes),
+                  place_order = _mm512_load_si512(to_places);
     for (unsigned v = 0; v < 2 * pairs; v++) states[v] = _mm512_loadu_si512(d->states + 16 * v);
     for (size_t i = 0; i < n; i += 32 * pairs) {
-        __m512i slot[MAX_LANES / 32], token[MAX_LANES / 32], low[MAX_LANES / 32], high[MAX_LANES / 32];
+        __m512i slot[MAX_LANES / 32], token[MAX_LANES / 32], low[MAX_LANES / 32],
+            high[MAX_LANES / 32];
         UNROLL for (unsigned p = 0; p < pairs; p++) {
-            slot[p] = _mm512_mask_blend_epi16(0xAAAAAAAA, states[2 * p], _mm512_slli_epi32(states[2 * p + 1], 16));
+            slot[p] = _mm512_mask_blend_epi16(0xAAAAAAAA, states[2 * p],
+                                              _mm512_slli_epi32(states[2 * p + 1], 16));
             slot[p] = _mm512_and_si512(slot[p], _mm512_sub_epi16(total, one));
             token[p] = low[p] = _mm512_setzero_si512();
             high[p] = total;
@@ -189,12 +196,13 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
         UNROLL for (unsigned step = 0; step < 8; step++) {
             if (tables || step >= depth) break;
             UNROLL for (unsigned p = 0; p < pairs; p++) {
-                __m512i edge = step < 6    ? _mm512_permutexvar_epi16(token[p], edges[step])
-                               : step == 6 ? _mm512_permutex2var_epi16(edges[6], token[p], edges[7])
-                                           : _mm512_mask_blend_epi16(
-                                                 _mm512_test_epi16_mask(token[p], _mm512_set1_epi16(64)),
-                                                 _mm512_permutex2var_epi16(edges[8], token[p], edges[9]),
-                                                 _mm512_permutex2var_epi16(edges[10], token[p], edges[11]));
+                __m512i edge = step < 6 ? _mm512_permutexvar_epi16(token[p], edges[step])
+                               : step == 6
+                                   ? _mm512_permutex2var_epi16(edges[6], token[p], edges[7])
+                                   : _mm512_mask_blend_epi16(
+                                         _mm512_test_epi16_mask(token[p], _mm512_set1_epi16(64)),
+                                         _mm512_permutex2var_epi16(edges[8], token[p], edges[9]),
+                                         _mm512_permutex2var_epi16(edges[10], token[p], edges[11]));
                 __mmask32 below = _mm512_cmplt_epu16_mask(slot[p], edge);
                 high[p] = _mm512_mask_mov_epi16(high[p], below, edge);
                 low[p] = _mm512_mask_mov_epi16(edge, below, low[p]);
@@ -203,7 +211,8 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
             }
         }
         UNROLL for (unsigned p = 0; tables && p < pairs; p++) {
-            __m512i which = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(tables + i + 32 * p)));
+            __m512i which =
+                _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(tables + i + 32 * p)));
             which = _mm512_maskz_permutexvar_epi8(0x5555555555555555, place_order, which);
             __mmask32 reached = ~(__mmask32)0;
             UNROLL for (unsigned k = 0; k < EARLY_TOKENS; k++) {
@@ -223,11 +232,13 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
                 const uint32_t start = slots[at] - (cell >> 8 & 4095);
                 token[p] = _mm512_mask_set1_epi16(token[p], 1u << at, (uint8_t)cell);
                 low[p] = _mm512_mask_set1_epi16(low[p], 1u << at, (short)start);
-                high[p] = _mm512_mask_set1_epi16(high[p], 1u << at, (short)(start + (cell >> 20) + 1));
+                high[p] =
+                    _mm512_mask_set1_epi16(high[p], 1u << at, (short)(start + (cell >> 20) + 1));
             }
         }
         UNROLL for (unsigned p = 0; p < pairs; p++) {
-            __m512i freq = _mm512_sub_epi16(high[p], low[p]), rest = _mm512_sub_epi16(slot[p], low[p]);
+            __m512i freq = _mm512_sub_epi16(high[p], low[p]),
+                    rest = _mm512_sub_epi16(slot[p], low[p]);
             UNROLL for (unsigned v = 2 * p; v < 2 * p + 2; v++) {
                 __m512i f = v % 2 ? _mm512_srli_epi32(freq, 16) : _mm512_and_si512(freq, half);
                 __m512i r = v % 2 ? _mm512_srli_epi32(rest, 16) : _mm512_and_si512(rest, half);
@@ -261,7 +272,8 @@ INLINE void rounds_avx512(const unsigned vectors, decoder *d, const uint8_t *tab
             __m512i x = states[v], index = _mm512_and_si512(x, slots);
             if (tables) {
                 __m128i bytes = _mm_loadu_si128((const void *)(tables + i + 16 * v));
-                index = _mm512_or_si512(index, _mm512_sllv_epi32(_mm512_cvtepu8_epi32(bytes), shift));
+                index =
+                    _mm512_or_si512(index, _mm512_sllv_epi32(_mm512_cvtepu8_epi32(bytes), shift));
             }
             __m512i cell = _mm512_i32gather_epi32(index, cells, 4);
             __m512i q = _mm512_srlv_epi32(x, shift);
@@ -285,7 +297,8 @@ INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens)
 #if defined(GW_AVX512)
     if (lanes == 8) rounds_avx2(1, d, tables, n, tokens);
     if (lanes == 16) rounds_avx512(1, d, tables, n, tokens);
-    /* Where late tokens have been common, gathering wins; the search gets another try in a while. */
+    /* Where late tokens have been common, gathering wins; the search gets another try in a while.
+     */
     if (lanes >= 32 && d->late > CHUNK / 16) {
         if (lanes == 32) rounds_avx512(2, d, tables, n, tokens);
         if (lanes >= 64) rounds_avx512(lanes / 16, d, tables, n, tokens);
@@ -312,7 +325,8 @@ static void decode_tokens(decoder *d, const uint8_t *tables, size_t n, uint8_t *
     }
     for (size_t i = whole; i < n; i++) {
         const uint32_t *cells = d->cells + (tables ? (size_t)tables[i] << d->resolution : 0);
-        d->states[i - whole] = pop(d->states[i - whole], cells, d->resolution, &d->words, tokens + i);
+        d->states[i - whole] =
+            pop(d->states[i - whole], cells, d->resolution, &d->words, tokens + i);
     }
 }
 
@@ -365,7 +379,8 @@ KERNEL(rans_decode) {
         d.resolution = MAX(d.resolution, read[t].resolution);
         any_extra |= read[t].last >= first_with_extra(form);
     }
-    for (int t = 0; t < c.tables; t++) fill_cells(read + t, d.resolution, cells + (t << d.resolution));
+    for (int t = 0; t < c.tables; t++)
+        fill_cells(read + t, d.resolution, cells + (t << d.resolution));
 #if defined(GW_AVX512)
     if (lanes >= 32) fill_edges(&d, read, c.tables);
 #endif

@@ -12,7 +12,8 @@ typedef struct {
     uint16_t *words;
     unsigned lanes, resolution;
 #if defined(GW_AVX512)
-    /* The bytes of 256 cells, for lookups by permutation: the first 2^early tokens of each table. */
+    /* The bytes of 256 cells, for lookups by permutation: the first 2^early tokens of each table.
+     */
     _Alignas(64) uint8_t planes[4][TOKENS];
     unsigned early;
 #endif
@@ -30,14 +31,18 @@ INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tabl
         uint64_t late = 0;
         if (tables) {
             late = _mm512_cmpge_epu8_mask(index, _mm512_set1_epi8((char)(1 << e->early)));
-            index = _mm512_add_epi8(index, _mm512_slli_epi16(_mm512_loadu_si512(tables + i), (int)e->early));
+            index = _mm512_add_epi8(
+                index, _mm512_slli_epi16(_mm512_loadu_si512(tables + i), (int)e->early));
         }
         index = _mm512_permutexvar_epi32(deal, index);
-        UNROLL for (int k = 0; k < 4; k++) bytes[k] = look_up_bytes((const __m512i *)e->planes[k], index);
-        __m512i freq = _mm512_unpacklo_epi8(bytes[0], bytes[1]), sum = _mm512_unpacklo_epi8(bytes[2], bytes[3]);
+        UNROLL for (int k = 0; k < 4; k++) bytes[k] =
+            look_up_bytes((const __m512i *)e->planes[k], index);
+        __m512i freq = _mm512_unpacklo_epi8(bytes[0], bytes[1]),
+                sum = _mm512_unpacklo_epi8(bytes[2], bytes[3]);
         _mm512_storeu_si512(cells + i, _mm512_unpacklo_epi16(freq, sum));
         _mm512_storeu_si512(cells + i + 16, _mm512_unpackhi_epi16(freq, sum));
-        freq = _mm512_unpackhi_epi8(bytes[0], bytes[1]), sum = _mm512_unpackhi_epi8(bytes[2], bytes[3]);
+        freq = _mm512_unpackhi_epi8(bytes[0], bytes[1]),
+        sum = _mm512_unpackhi_epi8(bytes[2], bytes[3]);
         _mm512_storeu_si512(cells + i + 32, _mm512_unpacklo_epi16(freq, sum));
         _mm512_storeu_si512(cells + i + 48, _mm512_unpackhi_epi16(freq, sum));
         for (; late; late &= late - 1) {
@@ -110,7 +115,8 @@ INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint32_t *cell
             __m256i r = _mm256_sub_epi32(x, _mm256_mullo_epi32(q, freq));
             __m256i over = _mm256_srai_epi32(r, 31);
             __m256i fits = _mm256_cmpgt_epi32(freq, r);
-            q = _mm256_add_epi32(_mm256_add_epi32(q, over), _mm256_andnot_si256(fits, _mm256_set1_epi32(1)));
+            q = _mm256_add_epi32(_mm256_add_epi32(q, over),
+                                 _mm256_andnot_si256(fits, _mm256_set1_epi32(1)));
             r = _mm256_add_epi32(r, _mm256_and_si256(over, freq));
             r = _mm256_sub_epi32(r, _mm256_andnot_si256(fits, freq));
             r = _mm256_add_epi32(r, _mm256_srli_epi32(cell, 16));
@@ -124,7 +130,8 @@ INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint32_t *cell
 
 #if defined(GW_AVX512)
 INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
-    static const uint16_t low_halves[48] = {[17] = 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    static const uint16_t low_halves[48] = {[17] = 2, 4,  6,  8,  10, 12, 14, 16,
+                                            18,       20, 22, 24, 26, 28, 30};
     __m512i states[MAX_LANES / 16];
     uint16_t *words = e->words;
     const __m512i down = _mm512_set1_epi32(32 - (int)e->resolution);

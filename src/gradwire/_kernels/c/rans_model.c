@@ -46,7 +46,8 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
     for (size_t k = 0; k < SAMPLE; k++) seen[tokens[k / 16 * (n / (SAMPLE / 16)) + k % 16]]++;
     for (int k = 0; k < COMMON; k++) {
         uint32_t most = 0;
-        for (uint32_t t = 0; t < TOKENS; t++) most = MAX(most, listed[t] ? 0 : (seen[t] + 1u) << 8 | t);
+        for (uint32_t t = 0; t < TOKENS; t++)
+            most = MAX(most, listed[t] ? 0 : (seen[t] + 1u) << 8 | t);
         best[k] = most & 255;
         covered += seen[best[k]];
         listed[best[k]] = 0xFF;
@@ -60,11 +61,14 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
         UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_setzero_si512();
         for (size_t i = from; i < MIN(from + RUN, n); i += 64) {
             const __m512i x = _mm512_loadu_si512(tokens + i);
-            UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_mask_sub_epi8(sums[k], _mm512_cmpeq_epi8_mask(x, common[k]), sums[k], _mm512_set1_epi8(-1));
-            for (uint64_t rare = ~_mm512_movepi8_mask(look_up_bytes(lookup, x)); rare; rare &= rare - 1)
+            UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_mask_sub_epi8(
+                sums[k], _mm512_cmpeq_epi8_mask(x, common[k]), sums[k], _mm512_set1_epi8(-1));
+            for (uint64_t rare = ~_mm512_movepi8_mask(look_up_bytes(lookup, x)); rare;
+                 rare &= rare - 1)
                 counts[tokens[i + (size_t)__builtin_ctzll(rare)]]++;
         }
-        UNROLL for (int k = 0; k < COMMON; k++) counts[best[k]] += (uint32_t)_mm512_reduce_add_epi64(_mm512_sad_epu8(sums[k], _mm512_setzero_si512()));
+        UNROLL for (int k = 0; k < COMMON; k++) counts[best[k]] +=
+            (uint32_t)_mm512_reduce_add_epi64(_mm512_sad_epu8(sums[k], _mm512_setzero_si512()));
     }
     return n;
 }

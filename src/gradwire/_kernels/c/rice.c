@@ -60,7 +60,8 @@ INLINE int64_t decode(int size, bit_reader r, unsigned width, unsigned shift, vo
                       size_t n) {
     const uint64_t most_zeros = low_bits(width - shift), mask = low_bits(shift);
     for (size_t i = 0; i < n;) {
-        /* Loading is the slowest link of the chain, so one load serves as many symbols as it can. */
+        /* Loading is the slowest link of the chain, so one load serves as many symbols as it can.
+         */
         uint64_t bits = peek(&r);
         unsigned zeros = (unsigned)__builtin_ctzll(bits | 1u << ESCAPE), used = 0;
         for (int k = 0; k < 4 && i < n; k++, i++) {

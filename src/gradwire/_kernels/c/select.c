@@ -55,8 +55,10 @@ INLINE size_t R(offsets)(const real *x, size_t n, sword least, uint32_t *offsets
         uint64_t mask = 0;
         prefetch(x + i, 8192, 64 * sizeof(real));
         for (size_t k = 0; k < 64; k++) flags[k] = R(key)(x[i + k]) >= least;
-        for (size_t k = 0; k < 8; k++) mask |= load(8, flags, k) * 0x0102040810204080 >> 56 << 8 * k;
-        for (; mask; mask &= mask - 1) offsets[count++] = (uint32_t)i + (uint32_t)__builtin_ctzll(mask);
+        for (size_t k = 0; k < 8; k++)
+            mask |= load(8, flags, k) * 0x0102040810204080 >> 56 << 8 * k;
+        for (; mask; mask &= mask - 1)
+            offsets[count++] = (uint32_t)i + (uint32_t)__builtin_ctzll(mask);
     }
     for (; i < n; i++) {
         offsets[count] = (uint32_t)i;
@@ -116,7 +118,8 @@ static R(cut) R(find_cut)(const real *x, size_t n, size_t k, sword guess) {
             double top = bits_f32((float)enough + 0.5f), bottom = bits_f32((float)few + 0.5f);
             part = (top - bits_f32((float)k + 0.5f)) / (top - bottom + 1);
         }
-        if (guess <= low || guess > high) guess = low + 1 + (sword)(part * (double)(high - low - 1));
+        if (guess <= low || guess > high)
+            guess = low + 1 + (sword)(part * (double)(high - low - 1));
         guess = MIN(guess, high);
         size_t count = R(count_at_least)(x, n, guess), before = enough - few;
         if (count >= k) {
@@ -168,7 +171,8 @@ static int64_t R(mark_tiles)(const gw_arg *a) {
             cut = R(find_cut)(tile, n, (k * n + area - 1) / area, cut.key);
             for (size_t from = 0; from < n; from += RUN) {
                 uint32_t offsets[RUN + SPARE];
-                size_t count = R(offsets)(tile + from, MIN(n - from, RUN), MAX(cut.key, 1), offsets);
+                size_t count =
+                    R(offsets)(tile + from, MIN(n - from, RUN), MAX(cut.key, 1), offsets);
                 for (size_t i = 0; i < count; i++) {
                     uint32_t offset = (uint32_t)from + offsets[i];
                     if (R(key)(tile[offset]) == cut.key && !(cut.ties && cut.ties--)) continue;

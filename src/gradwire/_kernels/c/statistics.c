@@ -16,7 +16,9 @@ enum { LANES = 16 };
                 BODY                                                                               \
             }                                                                                      \
         }                                                                                          \
-        for (size_t lane = 0, i = from; i < (n); lane++, i++) { BODY }                             \
+        for (size_t lane = 0, i = from; i < (n); lane++, i++) {                                    \
+            BODY                                                                                   \
+        }                                                                                          \
     } while (0)
 
 static double total(const double *lanes) {
@@ -38,7 +40,8 @@ KERNEL(moments) { return BY_REAL(a[0].item, moments); }
 /* products(x, y, factor, out): with both times the factor, the sums of x y, y^2 and (x - y)^2 */
 KERNEL(products) { return BY_REAL(a[0].item, products); }
 
-/* blend(x, factor, y, out, energy): out = factor * x + y, which may be x or y, and its sum of squares */
+/* blend(x, factor, y, out, energy): out = factor * x + y, which may be x or y, and its sum of
+ * squares */
 KERNEL(blend) { return BY_REAL(a[0].item, blend); }
 
 #else

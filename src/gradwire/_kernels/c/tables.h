@@ -7,10 +7,10 @@
 enum { GW_CRC_STRIDE = 1024 };
 
 extern uint32_t gw_crc_slices[8][256];
-extern uint32_t gw_crc_skip[4][256];   /* advances a CRC over GW_CRC_STRIDE zero bytes */
-extern uint64_t gw_crc_fold[2][2];     /* carry-less multipliers that skip 256 and 64 bytes */
-extern uint8_t gw_set_bits[256][8];    /* the places of a mask's set bits, in order */
-extern uint8_t gw_bit_ranks[256][8];   /* for each place, how many set bits lie below it */
+extern uint32_t gw_crc_skip[4][256]; /* advances a CRC over GW_CRC_STRIDE zero bytes */
+extern uint64_t gw_crc_fold[2][2]; /* carry-less multipliers that skip 256 and 64 bytes */
+extern uint8_t gw_set_bits[256][8]; /* the places of a mask's set bits, in order */
+extern uint8_t gw_bit_ranks[256][8]; /* for each place, how many set bits lie below it */
 extern uint8_t gw_words_to_top[256][16]; /* a byte shuffle: the masked 16-bit words, last */
 extern float gw_log2[4097];
 

@@ -29,15 +29,18 @@ static void R(multiply)(const real *p, size_t p_stride, const real *q, size_t q_
     for (size_t y = 0; y < whole_h; y += ROWS) {
         for (size_t x = 0; x < whole_w; x += panel) {
             R(vector) sums[ROWS][VECTORS];
-            UNROLL for (size_t k = 0; k < ROWS * VECTORS; k++) sums[k / VECTORS][k % VECTORS] = (R(vector)){0};
+            UNROLL for (size_t k = 0; k < ROWS * VECTORS; k++) sums[k / VECTORS][k % VECTORS] =
+                (R(vector)){0};
             for (size_t u = 0; u < inner; u++) {
                 const R(vector) *row = (const R(vector) *)(q + u * q_stride + x);
                 UNROLL for (size_t r = 0; r < ROWS; r++) {
-                    UNROLL for (size_t v = 0; v < VECTORS; v++) sums[r][v] += p[(y + r) * p_stride + u] * row[v];
+                    UNROLL for (size_t v = 0; v < VECTORS; v++) sums[r][v] +=
+                        p[(y + r) * p_stride + u] * row[v];
                 }
             }
             UNROLL for (size_t r = 0; r < ROWS; r++) {
-                UNROLL for (size_t v = 0; v < VECTORS; v++)((R(vector) *)(out + (y + r) * out_stride + x))[v] = sums[r][v];
+                UNROLL for (size_t v = 0; v < VECTORS;
+                            v++)((R(vector) *)(out + (y + r) * out_stride + x))[v] = sums[r][v];
             }
         }
     }
@@ -53,7 +56,8 @@ static void R(multiply)(const real *p, size_t p_stride, const real *q, size_t q_
 static int64_t R(tile_products)(const gw_arg *a) {
     const size_t columns = a[1].i, top = a[2].i, bottom = a[3].i, left = a[4].i, right = a[5].i;
     const size_t h = a[6].i, w = a[7].i;
-    REQUIRE(columns && bottom <= a[0].n / columns && right <= columns && h && w && h <= 256 && w <= 256);
+    REQUIRE(columns && bottom <= a[0].n / columns && right <= columns && h && w && h <= 256 &&
+            w <= 256);
     REQUIRE(a[8].item == sizeof(real) && a[9].item == sizeof(real) && a[10].item == sizeof(real));
     REQUIRE(a[8].n == h * h && a[9].n == w * w && a[10].n >= 2 * h * w + 64);
     /* A tile's rows lie a stride apart that maps them to few cache sets, so it is copied out. */
