@@ -62,7 +62,7 @@ class Accumulator:
         limits: Limits | None = None,
         threads: int | None = None,
     ) -> None:
-        if max_norm is not None and not (isinstance(max_norm, Real) and max_norm > 0):
+        if max_norm is not None and not (isinstance(max_norm, float | Real) and max_norm > 0):
             raise InputError(f"max_norm must be above 0, not {max_norm!r}")
         self._expected, self._max_norm = Expected(like), max_norm
         self._limits, self._threads = Expected.limits(limits), thread_count(threads)
@@ -83,7 +83,7 @@ class Accumulator:
     @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
         """Raises, and changes nothing, if the message is damaged, mismatched or not finite."""
-        if not isinstance(weight, Real) or not 0 <= weight < math.inf:
+        if not isinstance(weight, float | Real) or not 0 <= weight < math.inf:
             raise InputError(f"weight must be finite and at least 0, not {weight!r}")
         weight = float(weight)
         floats: list[tuple[Key, Array, Array, float]] = []
@@ -136,9 +136,10 @@ class Accumulator:
         means = {}
         for key, own in self._sums.items():
             sums, weights = own.pairs.T
+            mean: Array
             with np.errstate(over="ignore"):
                 if over == "all":
-                    mean = sums / self.weight
+                    mean: Array = sums / self.weight
                 else:
                     weights = np.repeat(weights[:: own.parts], own.parts)
                     mean = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)

@@ -27,7 +27,7 @@ class Subspace(NamedTuple):
 
 
 def product(p: Array, q: Array, rough: bool = False) -> Array:
-    """p @ q in float32, for a short p or a narrow q. `rough` is twice as fast, and good to 12 bits."""
+    """p @ q, for a short p or a narrow q. `rough` is twice as fast, and good to 12 bits."""
     out = np.empty((p.shape[0], q.shape[1]), F32)
     operands: list[object] = []
     for matrix in p, q:
@@ -70,9 +70,9 @@ def _start(wide: Array, rank: int, warm: Array | None) -> Array:
     signs = _signs(rank, short)
     if warm is not None and warm.shape == (rank, short):
         # Some of the signs stay, or a matrix whose lines have all moved would not be seen at all.
-        return warm.astype(F32, copy=False) + signs * (0.02 / short**0.5)
+        return np.asarray(warm + signs * (0.02 / short**0.5), F32)
     # An iteration on part of the matrix, from random signs.
-    part = wide[:, : max(long // 4, min(long, 4 * rank))]
+    part = wide[:, : max(long // 8, min(long, 4 * rank))]
     part = part if part.flags.f_contiguous else np.ascontiguousarray(part)
     found = _times(signs, part)
     found = product(_orthonormalizer(found), _times(found, part.T))
