@@ -139,7 +139,7 @@ class Accumulator:
             mean: Array
             with np.errstate(over="ignore"):
                 if over == "all":
-                    mean: Array = sums / self.weight
+                    mean = sums / self.weight
                 else:
                     weights = np.repeat(weights[:: own.parts], own.parts)
                     mean = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
