@@ -141,8 +141,8 @@ class Accumulator:
                 if over == "all":
                     mean = sums / self.weight
                 else:
-                    weights = np.repeat(weights[:: own.parts], own.parts)
-                    mean = np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
+                    senders = np.repeat(weights[:: own.parts], own.parts)
+                    mean = np.divide(sums, senders, out=np.zeros_like(sums), where=senders > 0)
             # Rounding can lift a mean of the very largest values past them.
             native.clamp(mean)
             means[key] = mean
