@@ -141,7 +141,7 @@ class Accumulator:
                 if over == "all":
                     mean = sums / self.weight
                 else:
-                    senders = np.repeat(weights[:: own.parts], own.parts)
+                    senders: Array = np.repeat(weights[:: own.parts], own.parts)
                     mean = np.divide(sums, senders, out=np.zeros_like(sums), where=senders > 0)
             # Rounding can lift a mean of the very largest values past them.
             native.clamp(mean)
