@@ -117,8 +117,8 @@ def plot(path: Path) -> None:
                 else {"lw": 1, "color": colours((place * 2 + place // 10 + 16) % 20)}
             )
             axis.plot(*points([Gradwire(c) for c in codecs]), "o-", ms=4, label=label, **style)
-        curve = sorted(nncodec_curve(name).values())
-        axis.plot(*zip(*curve, strict=True), "k--", label="peer: NNCodec")
+        curve = nncodec_curve(name)
+        axis.plot([p.bits for p in curve], [p.error for p in curve], "k--", label="peer: NNCodec")
         singles = [p for p in _available(name) if p.name.startswith(("GGUF", "hivemind"))]
         peers: list[tuple[str, str, list[Peer]]] = [
             ("SZ3", "s:", [SZ3.at_rate(x, bits) for bits in (0.5, 1, 2, 4)]),

@@ -40,13 +40,13 @@ def encode(tensors: Any, codec: str) -> bytes:
 
 
 def speedup(ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 3) -> float:
-    """Their best time over ours. The two take turns, so that a slow spell of the machine hits both."""
+    """Their best time over ours. They take turns, so that a slow spell hits both."""
     times = [(best_time(ours, 3), best_time(theirs, 2)) for _ in range(rounds)]
     return min(pair[1] for pair in times) / min(pair[0] for pair in times)
 
 
 class Row(NamedTuple):
-    """`target` is a relation and a number, such as ">= 15"; or empty, for a figure that has none."""
+    """`target` is a relation and a number, such as ">= 15"; or empty, if there is none."""
 
     what: str
     target: str

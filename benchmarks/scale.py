@@ -1,5 +1,6 @@
 """Memory, threads, growth with size, and the cost of importing."""
 
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import gradwire as gw
-from benchmarks.corpus import load
+from benchmarks.corpus import cache_directory, load
 from benchmarks.report import Row, Tensors, encode, speedup
 from benchmarks.timing import best_time
 
@@ -96,10 +97,17 @@ def threads(sets: list[Tensors]) -> Iterator[Row]:
 
 
 def importing(sets: list[Tensors]) -> Iterator[Row]:
+    # An installed package comes with its bytecode, so the first run here may write it.
+    cached = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(cache_directory()),
+    }
+
     def milliseconds(statement: str) -> float:
-        program = f"import numpy, time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        program = f"import numpy; from time import time; t = time(); {statement}; print(time() - t)"
         return 1000 * min(
-            float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7)
+            float(subprocess.check_output([sys.executable, "-c", program], env=cached))
+            for _ in range(7)
         )
 
     yield Row("`import gradwire` after NumPy, ms", "<= 60", [milliseconds("import gradwire")])

@@ -81,7 +81,11 @@ class Composer:
             planned, jobs = self._plan_spans(together, rules), (job for job in together)
         for _, codec, context, carried in jobs:
             try:
-                yield context, planned.pop(context.number, None) or _plan(codec, context, carried)
+                ready = context.number in planned
+                yield (
+                    context,
+                    planned.pop(context.number) if ready else _plan(codec, context, carried),
+                )
             except GradwireError as error:
                 raise error.at(context.name) from error.__cause__
 
@@ -141,7 +145,7 @@ class Composer:
                     groups.setdefault(rule, (codec, []))[1].append(Prepared(context, carried))
                 except GradwireError as error:
                     raise error.at(context.name) from None
-        planned = {}
+        planned: dict[int, Plan] = {}
         for codec, tensors in groups.values():
             assert isinstance(codec.quantizer, Layered)
             plans = codec.quantizer.plan(tensors, self._framing(len(jobs)))

@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ._kernels import native
@@ -19,12 +18,13 @@ UNSIGNED: dict[int, np.dtype[Any]] = {1: U8, 2: U16, 4: U32, 8: U64}
 
 class DType:
     __slots__ = ("id", "is_float", "is_narrow", "name", "numpy", "size", "working")
+    numpy: np.dtype[Any]
 
-    def __init__(self, id: int, scalar: Any) -> None:
-        self.id = id
-        self.numpy: np.dtype[Any] = np.dtype(scalar)
-        self.name = self.numpy.name
-        self.size = self.numpy.itemsize
+    def __init__(self, id: int, name: str) -> None:
+        self.id, self.name = id, name
+        if name not in _FROM_ML_DTYPES:
+            self.numpy = np.dtype(name)
+        self.size = _FROM_ML_DTYPES.get(name) or self.numpy.itemsize
         self.is_float = id <= 5
         self.is_narrow = 2 <= id <= 5
         self.working: np.dtype[Any] = F64 if id == 0 else F32
@@ -33,15 +33,37 @@ class DType:
         return self.name
 
 
-_SCALARS = (
-    *(np.float64, np.float32, np.float16),
-    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
-    *(np.complex64, np.complex128),
-    *(np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
-    np.bool_,
+class _LateDType(DType):
+    """ml_dtypes can take a second to import, so its dtypes get `numpy` only on first use."""
+
+    __slots__ = ()
+
+    def __getattr__(self, attribute: str) -> np.dtype[Any]:
+        if attribute != "numpy":
+            raise AttributeError(attribute)
+        import ml_dtypes
+
+        self.numpy = np.dtype(getattr(ml_dtypes, self.name))
+        return self.numpy
+
+
+class _ByNumpy(dict[np.dtype[Any], DType]):
+    def __missing__(self, kind: np.dtype[Any]) -> DType:
+        found = BY_NAME.get(kind.name)
+        if not found or found.numpy != kind:
+            raise KeyError(kind)
+        return self.setdefault(kind, found)
+
+
+_FROM_ML_DTYPES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+_NAMES = (
+    *("float64", "float32", "float16", *_FROM_ML_DTYPES, "complex64", "complex128"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
 )
-DTYPES = tuple(DType(id, scalar) for id, scalar in enumerate(_SCALARS))
-BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+DTYPES = tuple(
+    (_LateDType if n in _FROM_ML_DTYPES else DType)(id, n) for id, n in enumerate(_NAMES)
+)
+BY_NUMPY = _ByNumpy()
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BOOL = BY_NAME["bool"]
 

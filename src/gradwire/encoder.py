@@ -9,6 +9,7 @@ import io
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -72,7 +73,7 @@ class Encoder:
         nonfinite: str = "raise",
         threads: int | None = None,
     ) -> None:
-        if not isinstance(decay, Real) or not 0 <= decay <= 1:
+        if not isinstance(decay, float | Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be from 0 to 1, not {decay!r}")
         keeps_nonfinite(nonfinite)
         thread_count(threads)
@@ -139,7 +140,7 @@ class Encoder:
         carried: dict[Key, tuple[Entries, float]] = {}
         out, pending = io.BytesIO(), Pending(b"", True, self._epoch, Totals(), {}, {})
         composer.start(out.write)
-        for context, plan in composer.plans(items, rules, lambda *job: self._carry(*job, carried)):
+        for context, plan in composer.plans(items, rules, partial(self._carry, carried=carried)):
             made: list[Segment] = []
             composer.add(composer.records(context, plan, made if context.watched else None))
             totals = Totals(bytes_in=context.size * context.dtype.size)

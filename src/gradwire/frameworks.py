@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ Deliverer = Callable[[Array], Any]
 
 # NumPy and torch share no name for these, so they cross as integers of the same size.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
-_by_torch: dict[Any, DType] = {}
+_known: dict[Any, DType] = {}
 
 
 def is_torch(value: object) -> bool:
@@ -25,12 +26,12 @@ def is_torch(value: object) -> bool:
 def dtype_of(value: Any) -> DType:
     """Of an array, a tensor or a `Sparse`."""
     kind = value.dtype
-    found = _by_torch.get(kind) or BY_NUMPY.get(kind)
-    if found is None and str(kind).startswith("torch."):
-        if found := BY_NAME.get(str(kind).removeprefix("torch.")):
-            _by_torch[kind] = found
-    elif found is None and isinstance(kind, np.dtype) and kind.kind in "fciu":
-        found = BY_NUMPY.get(kind.newbyteorder("="))
+    found = _known.get(kind)
+    if found is None and isinstance(kind, np.dtype):
+        with suppress(KeyError):
+            found = _known[kind] = BY_NUMPY[kind.newbyteorder("=") if kind.kind in "fciu" else kind]
+    elif found is None and (found := BY_NAME.get(str(kind).removeprefix("torch."))):
+        _known[kind] = found
     if found is None:
         raise InputError(f"the dtype {kind} is not one of {', '.join(BY_NAME)}")
     return found

@@ -82,6 +82,11 @@ class RansPlan:
         self._constant = bits < 64 and contexts.tables == 1 and np.count_nonzero(counts) == 1
         self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
 
+    def hurry(self) -> None:
+        """Symbols that cost a fraction of a bit each would be left too few lanes to vectorize."""
+        if 16 * self.size < self._symbols.size:
+            self._lanes = _lanes(self._symbols.size, self.size * 3 // 2, hasty=True)
+
     @property
     def table_entries(self) -> int:
         """Tokens that occur, and four more for each table's fixed fields."""

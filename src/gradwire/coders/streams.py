@@ -110,6 +110,7 @@ def _smallest(
     if least > 12 and not _looks_uniform(symbols, width, saving):
         rans = RansPlan(symbols, width, decaying, hasty=hasty)
         if rans.size < least:
+            rans.hurry()
             best = rans
     return best
 

@@ -12,7 +12,7 @@ from .statistics import require_finite
 
 @dataclass(frozen=True, kw_only=True)
 class Bernoulli(Selector):
-    """One coin for the whole tensor: with probability `p` it is sent divided by p, else not at all."""
+    """One coin for the whole tensor: with probability `p` it is sent, divided by p."""
 
     name = "bernoulli"
     p: float

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..coders.registry import coder_names
 from .layout import ENCODINGS
 from .registry import METHODS, PRESETS
-from .stage import Layered, Quantizer, Selector, Transform
+from .stage import Layered, Quantizer, Selector, Transform, options_of
 
 _KINDS = {Transform: "transform", Selector: "selector", Quantizer: "quantizer", Layered: "layered"}
 
@@ -25,7 +25,7 @@ def catalog() -> list[Listing]:
     """Methods, presets, index encodings and coders, plug-ins included."""
     found = []
     for name, method in METHODS.items():
-        fields = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+        fields = options_of(method)
         options = tuple(
             f"{f.name}={'' if f.default in (None, dataclasses.MISSING) else str(f.default).lower()}"
             for f in fields

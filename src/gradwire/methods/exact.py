@@ -110,7 +110,7 @@ def _difference(values: Array, base: Array, context: Context) -> tuple[int, Entr
 
 
 def _has_zeros(values: Array) -> bool:
-    """A zero costs something in each plane, so leaving zeros out pays from about a sixth of them."""
+    """A zero costs something in each plane, so leaving zeros out pays once a sixth are zero."""
     if values.size < 16:
         return False
     sample = values[:: values.size // _SAMPLE | 1].copy()
@@ -130,7 +130,7 @@ def _without_zeros(values: Array, context: Context, length: int) -> list[Callabl
     start = count = 0
     for at in range(0, values.size, length):
         end = min(at + length, values.size)
-        count += np.count_nonzero(nonzero_bits(values[at:end]))
+        count += int(np.count_nonzero(nonzero_bits(values[at:end])))
         if not count:
             start = end
         elif 2 * count > length or end == values.size or end + length - start > widest:

@@ -23,8 +23,8 @@ _OVERSAMPLING = 8
 
 @dataclass(frozen=True, kw_only=True)
 class LowRank(Layered):
-    """The nearest matrix of this `rank`, with quantized factors. Vectors, sparse tensors, and matrices
-    no larger than their factors travel exactly. `effort` is 0 to 3."""
+    """The nearest matrix of this `rank`, with quantized factors. Vectors, sparse tensors, and
+    matrices no larger than their factors travel exactly. `effort` is 0 to 3."""
 
     name = "lowrank"
     rank: int

@@ -41,7 +41,7 @@ class Natural(Quantizer):
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalDither(Quantizer):
-    """Each magnitude over the p-`norm`, rounded without bias onto 0, 2^(1-`levels`), ..., 1/2, 1."""
+    """Each magnitude over the p-`norm`, rounded without bias to 0, 2^(1-`levels`), ..., 1."""
 
     name = "natural_dither"
     levels: int

@@ -1,4 +1,4 @@
-"""Codec strings. Nothing is evaluated: a value is a number, a percentage, a truth value or a word."""
+"""Codec strings. Nothing is evaluated: a value is a number, percentage, truth value or word."""
 
 import dataclasses
 import re
@@ -8,6 +8,7 @@ from ..errors import CodecError, quoted
 from .codec import Codec
 from .registry import METHODS, PRESETS
 from .spelling import unknown
+from .stage import options_of
 
 _STAGE = re.compile(r"([a-z_][a-z0-9_]*)(?:\(([^()]*)\))?(?:\+(?=.)|\Z)")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
@@ -46,7 +47,7 @@ def _stage(name: str, arguments: str) -> Codec:
     if name not in METHODS:
         raise unknown("method", name, [*METHODS, *PRESETS, "index", "coder"])
     method = METHODS[name]
-    fields = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+    fields = options_of(method)
     known, options = [field.name for field in fields], {}
     for argument in arguments.removesuffix(",").split(",") if arguments else ():
         option, equals, value = argument.partition("=")

@@ -11,7 +11,7 @@ from .codec import Codec
 from .exact import Lossless, Raw
 from .job import Entries, Plan
 from .layout import cut
-from .prepared import Prepared
+from .prepared import Layer, Prepared
 from .stage import Quantizer, Rounder, Transform
 from .statistics import largest, products, safe_unit
 
@@ -38,7 +38,8 @@ def plan_stages(codec: Codec, prepared: Prepared) -> Plan:
         and context.base is None
     ):
         entries = quantizer.narrowed(entries, context)
-    layers, sparse = [], entries.positions is not None
+    layers: list[Layer] = []
+    sparse = entries.positions is not None
     for own, rounder in quantizer.layers(entries, context) if entries.values.size else ():
         if context.feedback and quantizer.overshoots:
             rounder = partial(_least_squares, rounder)

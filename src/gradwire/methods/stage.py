@@ -27,6 +27,10 @@ SEGMENT_VALUES = 1 << 18
 Rounder = Callable[[Array, int], Block]
 
 
+def options_of(method: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+
+
 class Stage:
     name: ClassVar[str]
 
@@ -36,7 +40,7 @@ class Stage:
         return Codec.of(self) + other
 
     def __str__(self) -> str:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields = options_of(self)
         given = [
             (f.name, getattr(self, f.name)) for f in fields if getattr(self, f.name) != f.default
         ]

@@ -23,7 +23,7 @@ class Dct(Transform):
 
 @dataclass(frozen=True, kw_only=True)
 class Rotate(Transform):
-    """Seeded random signs, then a Hadamard transform of each `block`, which evens out magnitudes."""
+    """Seeded random signs, then a Hadamard transform of each `block`, to even out magnitudes."""
 
     name = "rotate"
     block: int = 1 << 16

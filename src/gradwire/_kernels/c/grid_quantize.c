@@ -11,7 +11,7 @@
 #include "trellis.h"
 
 /* A trellis is closed at its best state after this many values, so its decisions stay in L1. */
-enum { WINDOW = 128 * LANES, RUN = 256, CENTROIDS = 3 };
+enum { WINDOW = 128 * LANES, RUN = 256, CENTROIDS = 3, MEASURE_ALL = 1 << 17 };
 
 _Static_assert(LANES == (int)TRELLISES, "each lane runs one trellis");
 
@@ -19,6 +19,7 @@ typedef struct {
     _Alignas(64) float value[WINDOW], z[WINDOW];
     _Alignas(64) int32_t below[WINDOW], decisions[WINDOW], code[WINDOW];
     _Alignas(64) int32_t states[LANES];
+    uintptr_t next; /* where the next window's values lie */
 } window;
 
 typedef union {
@@ -97,6 +98,7 @@ static void search(window *restrict w, size_t n, float cap, float costs[restrict
         const size_t run = MIN(n - from, RUN);
         price_branches(w, from, run, cap, branches);
         for (size_t i = 0; i < run; i += LANES) {
+            prefetch((const void *)w->next, 4 * (from + i), 1);
             EACH_LANE {
                 float next[STATES];
                 int32_t decided = w->decisions[from + i + lane];
@@ -191,6 +193,7 @@ static int64_t R(quantize)(const gw_arg *a) {
     REQUIRE(!a[7].n || (a[7].item == 8 && a[7].n == 1 + 2 * CENTROIDS));
     const real inverse = (real)(1 / a[1].f), most = (real)0x1p28;
     window w;
+    size_t measured = 0;
     memset(w.states, 0, sizeof w.states);
     for (size_t from = 0; from < n; from += WINDOW) {
         const real *x = (const real *)a[0].data + from;
@@ -207,16 +210,22 @@ static int64_t R(quantize)(const gw_arg *a) {
             at += part;
         }
         for (size_t i = run; i < padded; i++) w.value[i] = w.z[i] = 0;
-        prefetch(x, WINDOW * sizeof(real), WINDOW * sizeof(real));
+        w.next = (uintptr_t)x + WINDOW * sizeof(real);
         if (a[2].i) {
             round_on_trellis(&w, padded, cap);
         } else {
             round_alone(&w, padded, cap);
         }
         for (size_t i = run; i < padded; i++) w.below[i] = 0;
-        if (a[7].n) measure(&w, padded, a[7].data);
+        /* An odd stride does not line up with the rows. */
+        if (a[7].n && (n < MEASURE_ALL || from / WINDOW % 5 == 0)) {
+            measure(&w, padded, a[7].data);
+            measured += run;
+        }
         REQUIRE(!BY_SIZE(a[6].item, put_codes, &w, run, (uint8_t *)a[6].data + from * a[6].item));
     }
+    for (size_t k = 0; k < a[7].n && measured; k++)
+        ((double *)a[7].data)[k] *= (double)n / (double)measured;
     return 0;
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -17,7 +16,10 @@ class Form(NamedTuple):
 
     @classmethod
     def named(cls, dtype: str, shape: tuple[int, ...]) -> "Form":
-        return cls(np.dtype(getattr(ml_dtypes, dtype, dtype)), tuple(shape))
+        if "bfloat" in dtype or "float8" in dtype:
+            # Importing it teaches NumPy these names, and is too slow to do for every file.
+            import ml_dtypes  # noqa: F401
+        return cls(np.dtype(dtype), tuple(shape))
 
     @property
     def size(self) -> int:

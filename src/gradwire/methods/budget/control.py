@@ -21,12 +21,20 @@ _GOOD, ENOUGH = 0.985, 0.97
 _SWEEPS, _TRIES = 4, 24
 # How far the step may stray, in notches, from the one that a tensor's factors were made for.
 _STRAY = 0.6
+# A tensor that will take less than this share of what is left is not probed.
+_MINOR = 0.2
 # The common setting runs over this many notches, down from the coarsest that any tensor needs.
 _SETTINGS = np.arange(160.0)
 
 
+def _between(values: Array, setting: float) -> float:
+    place = min(int(setting), values.size - 2)
+    low, high = values[place : place + 2].tolist()
+    return float(low + (high - low) * (setting - place))
+
+
 class Control:
-    """The allowance is in bytes beyond the empty tensors', or with `by_error` in squared `unit`s."""
+    """The allowance is in bytes beyond the empty tensors'; with `by_error`, in squared `unit`s."""
 
     def __init__(self, tensors: list[Tensor], by_error: bool, equalize: bool, unit: float) -> None:
         self._tensors, self._by_error, self._equalize, self._unit = (
@@ -35,11 +43,13 @@ class Control:
             equalize,
             unit,
         )
-        sizes = (
+        sizes = [
             t.prepared.entries.values.size * t.prepared.context.dtype.working.itemsize
             for t in tensors
-        )
+        ]
         self._scratch = Scratch(max(sizes))
+        # Whether keeping every tensor's codes to the end would take much memory.
+        self._crowded = sum(sizes) > 1 << 25
 
     def cost(self, tensor: Tensor, coded: Coded) -> float:
         if self._by_error:
@@ -67,14 +77,17 @@ class Control:
         # An opened tensor's forecast ends at the energy that its factors leave, not at its own.
         energy = max(tensor.energy, forecast.errors[-1]) * 1.000001
         odds = np.log2(forecast.errors + 1e-300) - np.log2(energy - forecast.errors + 1e-300)
-        return np.interp((_SETTINGS - 120) / 2, odds + NOTCHES * 1e-9, NOTCHES)
+        return np.asarray(np.interp((_SETTINGS - 120) / 2, odds + NOTCHES * 1e-9, NOTCHES))
+
+    def _curve(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, float]:
+        """The curve that the allowance bounds, and what turns it into the allowance's unit."""
+        if self._by_error:
+            return forecast.errors, (tensor.unit / self._unit) ** 2
+        return forecast.sizes, 1.0
 
     def _costs(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, Array]:
-        notches = self._notches(tensor, forecast)
-        curve = (
-            forecast.errors * (tensor.unit / self._unit) ** 2 if self._by_error else forecast.sizes
-        )
-        return notches, np.interp(notches, NOTCHES, curve)
+        notches, (curve, factor) = self._notches(tensor, forecast), self._curve(tensor, forecast)
+        return notches, np.interp(notches, NOTCHES, curve) * factor
 
     def _setting(self, costs: Array, target: float) -> float:
         logs, wanted = np.log(np.maximum(costs, 1e-300)), math.log(max(target, 1e-300))
@@ -84,34 +97,40 @@ class Control:
 
     def _solve(self, tensor: Tensor, forecast: Forecast, others: Array, target: float) -> float:
         notches, costs = self._costs(tensor, forecast)
-        notch = float(np.interp(self._setting(costs + others, target), _SETTINGS, notches))
+        notch = _between(notches, self._setting(costs + others, target))
         return min(max(notch, FINEST), COARSEST)
 
     def _sweep(self, allowance: float) -> list[Coded]:
         tensors = self._tensors
-        curves = np.array([self._costs(tensor, tensor.forecast)[1] for tensor in tensors])
-        setting = round(self._setting(curves.sum(0), allowance))
-        sizes = [at(t.forecast.sizes, self._notches(t, t.forecast)[setting]) for t in tensors]
-        order = sorted(range(len(tensors)), key=sizes.__getitem__)
+        notches, curves = zip(*(self._costs(t, t.forecast) for t in tensors), strict=True)
+        setting = self._setting(np.sum(curves, 0), allowance)
+        planned = [_between(own, setting) for own in notches]
+        order = sorted(range(len(tensors)), key=lambda n: at(tensors[n].forecast.sizes, planned[n]))
         # What the tensors after each one will cost, as forecast.
-        after = np.vstack([curves[order[:0:-1]].cumsum(0)[::-1], np.zeros(_SETTINGS.size)])
+        after = np.cumsum([np.zeros(_SETTINGS.size), *(curves[n] for n in order[:0:-1])], 0)[::-1]
         results: dict[int, Coded] = {}
         # Forecasts tend to err the same way, so the rest are scaled by how those so far have done.
         actual = expected = allowance / 50 + 1e-300
-        left = allowance
+        left, solved_at = allowance, allowance
         for place, others in zip(order, after, strict=True):
-            tensor, last = tensors[place], place == order[-1]
-            coded, notch = self._code(tensor, others * (actual / expected), left, allowance, last)
+            tensor, last, bias = tensors[place], place == order[-1], actual / expected
+            if last or _between(curves[place], setting) * bias > _MINOR * left:
+                coded, notch = self._code(tensor, others * bias, left, allowance, last)
+            else:
+                # Those to come can make up for any miss, so the rough forecast will do.
+                if left < solved_at * 0.98:
+                    setting, solved_at = self._setting((curves[place] + others) * bias, left), left
+                notch = min(max(_between(notches[place], setting), FINEST), COARSEST)
+                tensor.open(notch, self._scratch)
+                coded = self._coded(tensor, notch)
             cost = self.cost(tensor, coded)
             left, actual = left - cost, actual + cost
-            expected += (
-                at(tensor.forecast.errors, notch) * (tensor.unit / self._unit) ** 2
-                if self._by_error
-                else at(tensor.forecast.sizes, notch)
-            )
+            curve, factor = self._curve(tensor, tensor.forecast)
+            expected += at(curve, notch) * factor
             tensor.learn(notch, coded)
             tensor.close()
-            coded.shrink()
+            if self._crowded:
+                coded.shrink()
             results[place] = coded
         return [results[place] for place in range(len(tensors))]
 
@@ -122,7 +141,8 @@ class Control:
         target = left - min(0.012 * left, 0.01 * allowance) if last else left - 0.004 * allowance
         notch = self._solve(tensor, tensor.forecast, others, target)
         for _ in range(3):
-            opened, forecast = notch, tensor.open(notch, self._scratch, 6 if last else 24)
+            tensor.open(notch, self._scratch)
+            opened, forecast = notch, tensor.probed(notch, 6 if last else 24)
             notch = self._solve(tensor, forecast, others, target)
             if abs(notch - opened) < _STRAY or not tensor.layered:
                 break
@@ -153,7 +173,7 @@ class Control:
     ) -> tuple[Coded, float]:
         """Moves the last tensor's step until it fits well: by forecast, secant, or else halving."""
         direction = -1 if self._by_error else 1
-        # In notches times `direction`: the tensor is too costly below `over`, and fits above `under`.
+        # In notches times `direction`: it is too costly below `over`, and fits above `under`.
         over, under = sorted((direction * (FINEST - 1.0), direction * (COARSEST + 1.0)))
         best, lowest = None, left - (1 - _GOOD) * allowance
         previous: tuple[float, float] | None = None
@@ -179,6 +199,7 @@ class Control:
                 guess = min(max(direction * (over + under) / 2, notch - reach), notch + reach)
             previous, notch = (notch, cost), guess
             if abs(notch - opened) > (_STRAY if attempt else 2 * _STRAY):
-                opened, forecast = notch, tensor.open(notch, self._scratch, 6)
+                tensor.open(notch, self._scratch)
+                opened, forecast = notch, tensor.probed(notch, 6)
             tried = self._coded(tensor, notch), notch
         return best or tried

@@ -14,7 +14,7 @@ class Effort(NamedTuple):
 
 EFFORTS = (
     Effort(16, 2, False, 8),
-    Effort(48, 2, True, 8),
+    Effort(32, 2, True, 8),
     Effort(128, 4, True, 3),
     Effort(256, 6, True, 2),
 )

@@ -1,7 +1,7 @@
 """Directions as a `lowrank` block: integer factors, with each direction's gain in its weight.
 
-The left factor is u·σ and the right v·σ, both in steps, so that a rounding error costs the same
-whichever direction it is in.
+Each factor is a unit vector times the direction's strength, in steps, so that a rounding error
+costs the same whichever direction it is in.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ _ROUNDING = 0.42
 _WIDEST_CODE = 1500
 _WIDEST_PRODUCT = 24000
 # Too few codes to pay for contexts.
-_CONTEXTS_FROM = 4096
+_CONTEXTS_FROM = 12000
 
 
 def most_directions(rows: int, columns: int) -> int:

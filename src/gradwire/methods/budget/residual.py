@@ -1,5 +1,7 @@
 """The residual layer: a band of values at a time, rounded onto a grid and entropy-coded."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from ..._kernels import NOTHING, native
@@ -14,8 +16,9 @@ from ..layout import cut
 from .model import size_of
 from .scales import Scales
 
-# The grid's step as a share of the nominal one, and what a level costs (see grid_quantize.c). They
-# minimize error + 0.1155 step^2 * bits, the slope of a uniform quantizer, on normal and on t values.
+# The grid's step as a share of the nominal one, the scale of z, and its cap (see grid_quantize.c).
+# They minimize error + 0.1155 step^2 * bits, the slope of a uniform quantizer, on normal and on
+# Student's t values.
 _ALONE = 0.96, 0.265, 1.15
 _ON_TRELLIS = 0.60, 0.56, 2.0
 
@@ -43,7 +46,7 @@ class Band:
         self._contexts: Contexts | None = None
         self._trellis = False
         self.alone = False
-        # What the last probe found: its notch, the centroids in steps, and the error in squared steps.
+        # The last probe's notch, and the centroids and squared error that it found, in steps.
         self._probed: tuple[float, list[float], float] | None = None
 
     def choose(self, notch: float, trellis: bool) -> None:
@@ -77,7 +80,7 @@ class Band:
         )
         # A probe at about this step has measured all that is needed.
         known = self._probed if self._probed and abs(notch - self._probed[0]) < 0.3 else None
-        sums = NOTHING if known else np.zeros(7)
+        sums: Array = NOTHING if known else np.zeros(7)
         native.grid_quantize(matrix, stored, self._trellis, row_z, self._column_z, cap, codes, sums)
         if known:
             _, levels, error = known
@@ -93,7 +96,7 @@ class Band:
         ), error * step * step
 
     def probe(self, notch: float, share: int) -> tuple[float, float] | None:
-        """Bytes and error, from about one row in `share`. None if the band is too small for that."""
+        """Bytes and error, from about one row in `share`. None if the band is too small."""
         height, size = len(self.matrix), self.matrix.size
         count = max(height // share, -(-_PROBE_VALUES * height // size))
         if 3 * count > height:
@@ -158,7 +161,7 @@ def bands_of(entries: Entries, columns: int | None, unit: float) -> list[Band]:
     rows = values.size // columns
     count = -(-rows // (MAX_ENTRIES // columns))
     edges = [rows * n // count * columns for n in range(count + 1)]
-    parts = [(start, end, columns) for start, end in zip(edges, edges[1:], strict=False)]
+    parts = [(start, end, columns) for start, end in pairwise(edges)]
     if edges[-1] < values.size:
         parts.append((edges[-1], values.size, values.size - edges[-1]))
     bands = [

@@ -87,7 +87,7 @@ class Scales:
         return summed(BITS, self.counts, self.lowest, first, length)
 
     def typical_bits(self, notch: int) -> float:
-        """The bits of a value, averaged over the bits spent: high if they go to a few busy lines."""
+        """A value's bits, averaged over the bits spent: high if they go to a few busy lines."""
         bits = window(BITS, self.lowest, self.counts.size, notch, 1)[::-1]
         spent = self.counts * bits
         return float(spent @ bits) / (float(spent.sum()) + 1e-300)

@@ -93,7 +93,7 @@ class Tensor:
     def _recalled(self) -> Forecast | None:
         """The last message's forecast, which its coding corrected, moved to this one's energy."""
         warm = self.prepared.context.warm
-        curves, age = warm.get("curves"), warm.pop("age", _FORECAST_LIFE)
+        curves, age = warm.get("curves", ()), warm.pop("age", _FORECAST_LIFE)
         if np.shape(curves) != (2, NOTCHES.size) or age >= _FORECAST_LIFE or not self._spectrum:
             return None
         warm["age"], self._spectrum.flatness = age + 1, warm["flatness"]
@@ -121,8 +121,8 @@ class Tensor:
         entries = Entries(values, self.prepared.entries.positions)
         return bands_of(entries, self._shape[1] if self._shape else None, self.unit)
 
-    def open(self, notch: float, scratch: "Scratch", share: int) -> Forecast:
-        """Fixes the low-rank layer for this step, and forecasts from the residual that it leaves."""
+    def open(self, notch: float, scratch: "Scratch") -> None:
+        """Fixes the low-rank layer for this step, and the contexts of the residual it leaves."""
         context = self.prepared.context
         self._factors = []
         if self._subspace and self._spectrum:
@@ -141,6 +141,9 @@ class Tensor:
             self._bands = self._cut(values)
         for band in self._bands:
             band.choose(notch, self._effort.trellis)
+
+    def probed(self, notch: float, share: int) -> Forecast:
+        """A forecast from the open residual, of which about one row in `share` is coded."""
         fixed = sum(len(part) for segment in self._factors for part in segment.written or ())
         forecast = Forecast.of_bands(self._bands, fixed)
         probes = [band.probe(notch, share) for band in self._bands if band.matrix.size >= 64]
