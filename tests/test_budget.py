@@ -269,14 +269,14 @@ def test_equalize_gives_small_tensors_the_same_relative_error(target):
         for option in ("", ", equalize=true")
     )
     assert plain[2] > 0.9
-    assert max(equal) < 2.5 * min(equal) < 0.1
+    assert max(equal) < 1.6 * min(equal) < 0.1
 
 
-def test_every_effort_beats_the_baseline_and_the_default_beats_the_least():
+def test_every_effort_beats_the_baseline_and_more_effort_pays():
     x = gradient(200, 300)
     errors = [assert_fits(x, x.size // 4, f", effort={effort}") for effort in range(4)]
     assert max(errors) < relative_error(through(x, "affine(bits=2)"), x) / 5
-    assert errors[1] < errors[0]
+    assert max(errors[2:]) < errors[1] < errors[0]
 
 
 def test_gaussian_noise_at_two_bits_is_near_its_limit():
@@ -313,7 +313,7 @@ def test_lowrank_is_near_the_truncated_svd(dtype, shape):
 def test_lowrank_of_degenerate_data_is_near_the_truncated_svd(kind):
     x = ODD[kind]
     squares = np.linalg.svd(x.reshape(len(x), -1).astype(F64), compute_uv=False) ** 2
-    error = relative_error(through(x, "lowrank(rank=4, effort=3)"), x)
+    error = relative_error(through(x, "lowrank(rank=4)"), x)
     assert error <= 1.05 * squares[4:].sum() / squares.sum() + 1e-5
 
 

@@ -59,6 +59,9 @@ class Control:
     def run(self, allowance: float) -> list[Coded] | None:
         """The best result found within the allowance; None if there was none."""
         best, best_total = None, -1.0
+        if self._equalize:
+            # Equal errors need each tensor's forecast to be right, and not only their sum.
+            self._sweep(allowance)
         for _ in range(_SWEEPS):
             results = self._sweep(allowance)
             total = math.fsum(map(self.cost, self._tensors, results))

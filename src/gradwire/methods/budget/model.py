@@ -19,6 +19,9 @@ _ERRORS = np.array(
     [0.00561, 0.0218, 0.0432, 0.0863, 0.173, 0.355, 0.746, 1.43, 1.67, 1.72, 1.74, 1.74]
 )
 
+# The squared steps of error that one more bit would save: 2 ln 2 times a uniform quantizer's 1/12.
+SLOPE = 0.1155
+
 # Wide enough for any gap between two notches of a float64.
 _REACH = 2200
 _ALL = np.arange(-_REACH, _REACH + 1)

@@ -17,8 +17,7 @@ from .model import size_of
 from .scales import Scales
 
 # The grid's step as a share of the nominal one, the scale of z, and its cap (see grid_quantize.c).
-# They minimize error + 0.1155 step^2 * bits, the slope of a uniform quantizer, on normal and on
-# Student's t values.
+# They minimize error + SLOPE * step^2 * bits, on normal and on Student's t values.
 _ALONE = 0.96, 0.265, 1.15
 _ON_TRELLIS = 0.60, 0.56, 2.0
 

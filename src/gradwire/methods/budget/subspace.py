@@ -64,16 +64,19 @@ def _signs(rank: int, length: int) -> Array:
     return np.random.default_rng(0).integers(0, 2, (rank, length), np.int8).astype(F32) - 0.5
 
 
-def _start(wide: Array, rank: int, warm: Array | None) -> Array:
+def _start(wide: Array, rank: int, passes: int, warm: Array | None) -> Array:
     """Rows in the shorter space that lean towards the strong directions."""
     short, long = wide.shape
     signs = _signs(rank, short)
     if warm is not None and warm.shape == (rank, short):
         # Some of the signs stay, or a matrix whose lines have all moved would not be seen at all.
         return np.asarray(warm + signs * (0.02 / short**0.5), F32)
-    # An iteration on part of the matrix, from random signs.
-    part = wide[:, : max(long // 8, min(long, 4 * rank))]
-    part = part if part.flags.f_contiguous else np.ascontiguousarray(part)
+    if passes > 2:
+        return signs
+    # With only one whole iteration to come, one on a few runs of columns is well worth its time.
+    run = max(long // 64, min(long // 8, rank // 2), 1)
+    starts = range(0, long - run + 1, max(long // 8, run))
+    part = np.concatenate([wide[:, start : start + run] for start in starts], axis=1)
     found = _times(signs, part)
     found = product(_orthonormalizer(found), _times(found, part.T))
     # The signs stay in, faintly, for what that part of the matrix does not show.
@@ -85,7 +88,7 @@ def find_subspace(matrix: Array, rank: int, passes: int, warm: Array | None = No
     """`matrix` is float32, with a largest magnitude near enough to 1 that its squares fit."""
     flipped = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if flipped else matrix
-    short = _start(wide, rank, warm)
+    short = _start(wide, rank, passes, warm)
     for done in range(2, passes + 1, 2):
         long = _times(short, wide)
         # Applied to the next product, which is smaller than `long`.

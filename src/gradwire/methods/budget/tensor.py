@@ -22,6 +22,7 @@ from .coded import Coded, layer_of
 from .effort import Effort
 from .factors import factor_segments, most_directions
 from .forecast import NOTCHES, Forecast, Spectrum
+from .model import SLOPE, size_of
 from .residual import Band, bands_of, written
 from .subspace import Subspace, find_subspace
 
@@ -123,13 +124,27 @@ class Tensor:
 
     def open(self, notch: float, scratch: "Scratch") -> None:
         """Fixes the low-rank layer for this step, and the contexts of the residual it leaves."""
-        context = self.prepared.context
-        self._factors = []
-        if self._subspace and self._spectrum:
-            rank, step = self._spectrum.choose(notch)
-            if rank:
-                segments = factor_segments(self._subspace, rank, step, self.unit, context)
-                self._factors = written(segments, context)
+        rank, step = self._spectrum.choose(notch) if self._spectrum else (0, 0.0)
+        self._open_at(rank, step, notch, scratch)
+        # The spectrum overrates directions that contexts would have served, so try fewer.
+        least = self._cost(notch) if rank and self._effort.tries_ranks else None
+        while rank and least is not None:
+            self._open_at(rank * 2 // 3, step, notch, scratch)
+            if (cost := self._cost(notch)) > least:
+                self._open_at(rank, step, notch, scratch)
+                break
+            rank, least = rank * 2 // 3, cost
+
+    def _cost(self, notch: float) -> float:
+        """Error and size together, at the rate at which this step trades one for the other."""
+        coded = self.code(notch)
+        return coded.error + SLOPE * size_of(notch) ** 2 * 8 * coded.size
+
+    def _open_at(self, rank: int, step: float, notch: float, scratch: "Scratch") -> None:
+        context, self._factors = self.prepared.context, []
+        if rank and self._subspace:
+            segments = factor_segments(self._subspace, rank, step, self.unit, context)
+            self._factors = written(segments, context)
         if self._shape or not self._bands:
             values = widen(self.prepared.entries.values)
             if self._factors:
