@@ -291,6 +291,7 @@ def test_a_tensor_of_several_segments_in_a_few_times_its_memory(shape):
         data = gw.encode(x, "budget(bits=1)", threads=1)
     assert 0.97 * x.size <= 8 * len(data) <= x.size
     assert memory.peak < 4 * x.nbytes
+    assert gw.encode(x, "budget(bits=1)", threads=3) == data
     assert np.sum((gw.decode(data) - x) ** 2) < 0.3 * np.sum(x**2)
 
 

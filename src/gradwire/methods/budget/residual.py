@@ -1,5 +1,6 @@
 """The residual layer: a band of values at a time, rounded onto a grid and entropy-coded."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from ...coders.rans import NO_CONTEXTS, Contexts, RansPlan
 from ...coders.stored import SYMBOL_TYPES
 from ...dtypes import F32, F64, Array
 from ...layers.segment import Segment
+from ...pool import run_in_order
 from ...values import Block, GridBlock
 from ...wire.limits import MAX_ENTRIES
 from ..job import Context, Entries
@@ -152,7 +154,7 @@ def written(segments: list[Segment], context: Context) -> list[Segment]:
     return segments
 
 
-def bands_of(entries: Entries, columns: int | None, unit: float) -> list[Band]:
+def bands_of(entries: Entries, columns: int | None, unit: float, threads: int) -> list[Band]:
     """`columns` is None for a tensor that is no matrix."""
     values, positions = entries.values, entries.positions
     if columns is None:
@@ -163,9 +165,16 @@ def bands_of(entries: Entries, columns: int | None, unit: float) -> list[Band]:
     parts = [(start, end, columns) for start, end in pairwise(edges)]
     if edges[-1] < values.size:
         parts.append((edges[-1], values.size, values.size - edges[-1]))
-    bands = [
-        Band(values[a:b].reshape(-1, width), unit, a, None if positions is None else positions[a:b])
+    tasks = [
+        partial(
+            Band,
+            values[a:b].reshape(-1, width),
+            unit,
+            a,
+            None if positions is None else positions[a:b],
+        )
         for a, b, width in parts
     ]
+    bands = list(run_in_order(tasks, threads))
     bands[0].alone = len(bands) == 1
     return bands

@@ -1,15 +1,18 @@
 """A matrix's strongest directions, by subspace iteration."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._kernels import native
 from ...dtypes import F32, F64, U8, Array
+from ...pool import run_in_order
 
 # Directions weaker than this share of the strongest are mostly the rounding of rough products.
 _FAINTEST = 1e-3
+# A smaller matrix is done before another thread could start on it.
+THREAD_FROM = 1 << 20
 _SCRATCH = 4 * 288 * 128 + 64
 
 
@@ -51,11 +54,18 @@ def _orthonormal(rows: Array) -> Array:
     return product(_orthonormalizer(rows), rows)
 
 
-def _times(rows: Array, matrix: Array) -> Array:
+def _times(rows: Array, matrix: Array, threads: int = 1) -> Array:
     """rows @ matrix, reading the matrix in the order in which it lies."""
-    if matrix.flags.c_contiguous:
-        return product(rows, matrix, True)
-    return product(matrix.T, rows.T, True).T
+    p, q = (rows, matrix) if matrix.flags.c_contiguous else (matrix.T, rows.T)
+    if threads == 1 or matrix.size < THREAD_FROM:
+        found = product(p, q, True)
+    else:
+        # No sum depends on how the rows are shared out.
+        parts = np.array_split(p, min(threads, -(-len(p) // 16)))
+        found = np.concatenate(
+            list(run_in_order([partial(product, x, q, True) for x in parts], threads))
+        )
+    return found if p is rows else found.T
 
 
 @lru_cache(maxsize=16)
@@ -84,16 +94,18 @@ def _start(wide: Array, rank: int, passes: int, warm: Array | None) -> Array:
     return _orthonormal(found)
 
 
-def find_subspace(matrix: Array, rank: int, passes: int, warm: Array | None = None) -> Subspace:
+def find_subspace(
+    matrix: Array, rank: int, passes: int, warm: Array | None, threads: int
+) -> Subspace:
     """`matrix` is float32, with a largest magnitude near enough to 1 that its squares fit."""
     flipped = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if flipped else matrix
     short = _start(wide, rank, passes, warm)
     for done in range(2, passes + 1, 2):
-        long = _times(short, wide)
+        long = _times(short, wide, threads)
         # Applied to the next product, which is smaller than `long`.
         mixer = _orthonormalizer(long)
-        short = product(mixer, _times(long, wide.T))
+        short = product(mixer, _times(long, wide.T, threads))
         if done < passes:
             short = _orthonormal(short)
     gram, turn = product(short, short.T), np.empty((rank, rank), F32)

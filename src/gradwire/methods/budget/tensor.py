@@ -5,6 +5,7 @@ Everything here is measured in the tensor's own `unit`, a power of two near its 
 
 import math
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from .factors import factor_segments, most_directions
 from .forecast import NOTCHES, Forecast, Spectrum
 from .model import SLOPE, size_of
 from .residual import Band, bands_of, written
-from .subspace import Subspace, find_subspace
+from .subspace import THREAD_FROM, Subspace, find_subspace
 
 # A narrower matrix has no rank to spare, and too few values in a line to give it a scale.
 _MATRIX_FROM = 8
@@ -57,7 +58,8 @@ def analyse(prepared: Prepared, matrix: Array, unit: float, rank: int, passes: i
     if scaled:
         matrix = np.multiply(matrix, 1 / unit, out=np.empty(matrix.shape, F32), dtype=np.float64)
     basis = warm.get("basis")
-    found = find_subspace(matrix, rank, passes, basis if isinstance(basis, np.ndarray) else None)
+    basis = basis if isinstance(basis, np.ndarray) else None
+    found = find_subspace(matrix, rank, passes, basis, prepared.context.threads)
     if prepared.context.watched:
         warm["basis"] = found.basis
     return found if scaled else found._replace(strengths=found.strengths / unit)
@@ -120,7 +122,12 @@ class Tensor:
 
     def _cut(self, values: Array) -> list[Band]:
         entries = Entries(values, self.prepared.entries.positions)
-        return bands_of(entries, self._shape[1] if self._shape else None, self.unit)
+        return bands_of(
+            entries,
+            self._shape[1] if self._shape else None,
+            self.unit,
+            self.prepared.context.threads,
+        )
 
     def open(self, notch: float, scratch: "Scratch") -> None:
         """Fixes the low-rank layer for this step, and the contexts of the residual it leaves."""
@@ -149,19 +156,31 @@ class Tensor:
             values = widen(self.prepared.entries.values)
             if self._factors:
                 whole, values = values, scratch.like(values)
-                for segment in self._factors:
-                    assert isinstance(segment.block, LowRankBlock)
-                    part = slice(segment.start, segment.start + segment.span)
-                    segment.block.subtract_from(whole[part], 0, values[part])
+                self._subtract(whole, values)
             self._bands = self._cut(values)
         for band in self._bands:
             band.choose(notch, self._effort.trellis)
+
+    def _subtract(self, whole: Array, out: Array) -> None:
+        """What the factors leave, with each segment's rows shared among the threads."""
+        tasks, threads = [], self.prepared.context.threads if whole.size >= THREAD_FROM else 1
+        for segment in self._factors:
+            block = segment.block
+            assert isinstance(block, LowRankBlock)
+            rows = block.count // block.columns
+            for top, bottom in pairwise(sorted({rows * n // threads for n in range(threads + 1)})):
+                part = slice(*(segment.start + row * block.columns for row in (top, bottom)))
+                tasks.append(partial(block.subtract_from, whole[part], top, out[part]))
+        list(run_in_order(tasks, threads))
 
     def probed(self, notch: float, share: int) -> Forecast:
         """A forecast from the open residual, of which about one row in `share` is coded."""
         fixed = sum(len(part) for segment in self._factors for part in segment.written or ())
         forecast = Forecast.of_bands(self._bands, fixed)
-        probes = [band.probe(notch, share) for band in self._bands if band.matrix.size >= 64]
+        tasks = [
+            partial(band.probe, notch, share) for band in self._bands if band.matrix.size >= 64
+        ]
+        probes = list(run_in_order(tasks, self.prepared.context.threads))
         if probes and all(probes):
             size, error = map(sum, zip(*filter(None, probes), strict=True))
             forecast.correct(notch, fixed + size, error)
