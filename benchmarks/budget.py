@@ -55,6 +55,8 @@ def errors(sets: list[Tensors]) -> Iterator[Row]:
     noise = load("noise")
     yield Row("error on Gaussian noise at 2 bits", "<= 0.092", [error_of(noise, "budget(bits=2)")])
     yield Row("the same at effort 3", "<= 0.075", [error_of(noise, "budget(bits=2, effort=3)")])
+    without = error_of(noise, "budget(bits=2, effort=0)")
+    yield Row("the same at effort 0, which has no trellis", "", [without])
 
 
 def speeds(sets: list[Tensors]) -> Iterator[Row]:
