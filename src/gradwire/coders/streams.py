@@ -1,7 +1,5 @@
 """Reading a stream under any coder, and writing one under the coder asked for or the smallest."""
 
-import numpy as np
-
 from .._kernels import native
 from ..dtypes import Array, Buffer
 from ..wire.fields import Cursor, unassigned, varint
@@ -15,7 +13,6 @@ from .rans import (
     Contexts,
     Rans,
     RansPlan,
-    count_tokens,
 )
 from .rice import RICE, Rice, RicePlan
 from .stored import Stored, symbols_of
@@ -119,8 +116,5 @@ def _looks_uniform(symbols: Array, width: int, saving: float) -> bool:
     """Whether a sample's rate of collisions shows that no coder could be worthwhile."""
     if symbols.itemsize > 1 or symbols.size < 8 * _SAMPLE:
         return False
-    # Short runs, so that the sample touches few cache lines and no stride can align with a row.
-    sample = symbols[: symbols.size // 128 * 128].reshape(128, -1)[:, : _SAMPLE // 128].ravel()
-    counts = count_tokens(sample).astype(np.int64)
-    collisions = (int(counts @ counts) - _SAMPLE) / (_SAMPLE * (_SAMPLE - 1))
+    collisions = native.collisions(symbols, _SAMPLE) / (_SAMPLE * (_SAMPLE - 1))
     return collisions * (1 << width) < 1 + 0.7 * saving * width

@@ -24,8 +24,10 @@ class Bernoulli(Selector):
         return 1 / self.p - 1
 
     def choose(self, entries: Entries, context: Context) -> Entries:
-        require_finite(entries.values)
-        if context.key("coin") >= self.p * 2.0**64:
-            return entries.subset(np.empty(0, I64))
+        sent = context.key("coin") < self.p * 2.0**64
         # With feedback the gain is scaled by 1 / (1 + omega), which cancels it.
-        return entries if context.feedback else entries.times(1 / self.p)
+        gain = 1 if context.feedback else 1 / self.p
+        if sent and gain != 1:
+            return entries.times(gain)
+        require_finite(entries.values)
+        return entries if sent else entries.subset(np.empty(0, I64))

@@ -89,11 +89,12 @@ class Entries:
         return Entries(self.values[places] if values is None else values, positions)
 
     def times(self, gain: float) -> "Entries":
+        """Saturates, and refuses non-finite values unless the gain is 1."""
         if gain == 1:
             return self
-        with np.errstate(over="ignore"):
-            values = widen(self.values) * gain
-        native.clamp(values)
+        wide = widen(self.values)
+        values = np.empty(wide.size, wide.dtype)
+        finite(native.amplify(wide, gain, values))
         return Entries(values, self.positions, self.draws)
 
 

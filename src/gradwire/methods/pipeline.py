@@ -13,7 +13,7 @@ from .job import Entries, Plan
 from .layout import cut
 from .prepared import Layer, Prepared
 from .stage import Quantizer, Rounder, Transform
-from .statistics import largest, products, safe_unit
+from .statistics import products, safe_unit
 
 # A transform's sums reach at most this many times the largest value, there and back.
 _HEADROOM = 2.0**32
@@ -52,12 +52,11 @@ def plan_stages(codec: Codec, prepared: Prepared) -> Plan:
 def _transformed(stage: Transform, prepared: Prepared) -> tuple[Entries, StoredTransform | None]:
     context, values = prepared.context, prepared.entries.values
     # Values this near overflow go untransformed, since a saturated sum would come back wrong.
-    if largest(values) > float(np.finfo(context.dtype.working).max) / _HEADROOM:
+    limit = float(np.finfo(context.dtype.working).max) / _HEADROOM
+    coefficients = stage.forward(values, context, limit)
+    if coefficients is None:
         return prepared.entries, None
-    transform, wide = stage.stored(context), widen(values)
-    wide = wide.copy() if wide is values else wide
-    transform.apply(wide, context.shape, inverse=False)
-    return Entries(wide), transform
+    return Entries(coefficients), stage.stored(context)
 
 
 def _least_squares(rounder: Rounder, values: Array, start: int) -> Block:

@@ -14,7 +14,7 @@ from ..values import Block, TableBlock
 from ..values.block import saturated
 from ..values.table import MAX_SIZE
 from .job import Context, Entries, Plan
-from .statistics import require_finite
+from .statistics import largest, require_finite
 
 if TYPE_CHECKING:
     from .codec import Codec
@@ -89,6 +89,15 @@ class Stage:
 class Transform(Stage):
     def stored(self, context: Context) -> StoredTransform:
         raise NotImplementedError
+
+    def forward(self, values: Array, context: Context, limit: float) -> Array | None:
+        """The coefficients, or None if a magnitude is above `limit`. Refuses non-finite values."""
+        if largest(values) > limit:
+            return None
+        wide = widen(values)
+        wide = wide.copy() if wide is values else wide
+        self.stored(context).apply(wide, context.shape, inverse=False)
+        return wide
 
 
 class Selector(Stage):

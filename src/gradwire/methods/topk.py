@@ -10,16 +10,16 @@ import numpy as np
 from .._kernels import native
 from ..dtypes import BY_NUMPY, I64, Array, widen
 from ..errors import CodecError
-from ..indices.bitmap import empty_bitmap, set_bits
 from ..layers.transforms import as_matrix
 from ..pool import run_in_order
-from .job import Context, Entries, share
+from .job import Context, Entries, finite, share
 from .stage import Selector
 from .statistics import chunks, require_finite
 
-# Values in one call of the tile kernel, so that widening and the bitmap stay in cache.
 _BAND = 1 << 18
 _THREAD_FROM = 1 << 20
+# What the selecting kernels need beyond their entries: two of their runs, and a vector.
+_RUNS, _SPARE = 4096, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,15 +51,11 @@ class TopK(Selector):
 
     def choose(self, entries: Entries, context: Context) -> Entries:
         if not (self.chunk or self.tile):
-            places, values = largest_of(entries.values, self.count(context.size), context.threads)
-            chosen = entries.subset(places, values)
-        elif entries.positions is None:
-            chosen = entries.subset(self._from_tiles(entries.values, context))
-        else:
-            chosen = entries.subset(self._from_tiles_of_entries(entries, context))
-        # Infinity and NaN sort above everything, so any that exist are among those chosen.
-        require_finite(chosen.values)
-        return chosen
+            k = self.count(context.size)
+            return entries.subset(*largest_of(entries.values, k, context.threads))
+        if entries.positions is None:
+            return entries.subset(*self._from_tiles(entries.values, context))
+        return entries.subset(self._from_tiles_of_entries(entries, context))
 
     def _tiling(self, context: Context) -> tuple[int, int, int]:
         """Columns, tile height and tile width. A run of flat values is a tile one row high."""
@@ -67,24 +63,33 @@ class TopK(Selector):
             return as_matrix(context.shape)[1], self.tile, self.tile
         return context.size, 1, self.chunk or (self.tile or 1) ** 2
 
-    def _from_tiles(self, values: Array, context: Context) -> Array:
+    def _from_tiles(self, values: Array, context: Context) -> tuple[Array, Array]:
         columns, height, width = self._tiling(context)
         k = self.count(height * width)
         flat = columns == values.size
         unit = width if flat else height * columns
-        band = max(_BAND // unit, 1) * unit
+        band = max(_longest(values) // unit, 1) * unit
 
-        def mark(start: int) -> Array:
+        def select(start: int) -> tuple[Array, Array]:
             part = widen(values[start : start + band])
             across = part.size if flat else columns
-            scratch = np.empty(min(height, part.size // across) * min(width, across), part.dtype)
-            bitmap = empty_bitmap(part.size)
-            native.mark_tiles(part, across, height, width, k, scratch, bitmap)
-            tiles = -(-part.size // across // height) * -(-across // width)
-            return set_bits(bitmap, start, part.size, min(tiles * k + 68, part.size))
+            rows = part.size // across
+            area = min(height, rows) * min(width, across)
+            in_row = -(-across // width) * min(k, area)
+            scratch = in_row + 2 * area + _SPARE
+            spare = np.empty(scratch, part.dtype), np.empty(scratch + min(height, rows), I64)
+            room = min(-(-rows // height) * in_row, part.size)
+            places, kept = np.empty(room, I64), np.empty(room, part.dtype)
+            tiling = across, height, width
+            count = native.largest_of_tiles(part, *tiling, k, start, *spare, places, kept)
+            finite(count)
+            return places[:count], kept[:count]
 
-        tasks = [partial(mark, start) for start in range(0, values.size, band)]
-        return np.concatenate(list(run_in_order(tasks, context.threads)))
+        if values.size <= band:
+            return select(0)
+        tasks = [partial(select, start) for start in range(0, values.size, band)]
+        places, kept = map(np.concatenate, zip(*run_in_order(tasks, context.threads), strict=True))
+        return places, kept
 
     def _from_tiles_of_entries(self, entries: Entries, context: Context) -> Array:
         assert entries.positions is not None
@@ -100,12 +105,29 @@ class TopK(Selector):
         return np.sort(order[(place < quota[order]) & (magnitudes[order] > 0)])
 
 
+def _longest(values: Array) -> int:
+    """The most values for one call of a kernel: what is widened should stay in cache."""
+    return _BAND if values.itemsize < 4 else _THREAD_FROM
+
+
 def largest_of(values: Array, k: int, threads: int = 1) -> tuple[Array, Array]:
     """The ascending places of the k largest magnitudes that are not zero, and their working values.
 
     A sample gives a threshold that a few more than k should pass, one pass collects those, and the
     choice is made among them. If the sample misled, the pass is repeated with a lower threshold.
+    Infinity and NaN sort above everything, so any that exist are among those chosen, and refused.
     """
+    size = values.size
+    if 0 < k <= size and (size <= _longest(values) or (threads == 1 and values.itemsize >= 4)):
+        values, room = widen(values), min(2 * k + _RUNS, size)
+        places, kept = np.empty(room, I64), np.empty(room, values.dtype)
+        count = native.largest(values, k, places, kept)
+        finite(count)
+        return places[:count], kept[:count]
+    return _largest_in_pieces(values, k, threads)
+
+
+def _largest_in_pieces(values: Array, k: int, threads: int) -> tuple[Array, Array]:
     parts = threads if values.size >= _THREAD_FROM else 1
     length = -(-values.size // parts)
     for least in _thresholds(values, k):
@@ -119,6 +141,7 @@ def largest_of(values: Array, k: int, threads: int = 1) -> tuple[Array, Array]:
             break
     if places.size > k:
         native.keep_largest(places, kept, k)
+    require_finite(kept[:k])
     return places[:k], kept[:k]
 
 
@@ -146,15 +169,21 @@ def collect(values: Array, least: int, start: int = 0, k: int | None = None) -> 
     memory follows k even if every value is the same.
     """
     working = BY_NUMPY[values.dtype].working
-    most = 1 << 16 if k is None else 3 * k
-    room = min(most + (1 << 18), values.size)
+    room = min(1 << 20 if k is None else 3 * k + (1 << 18), values.size)
     places, kept, filled = np.empty(room, I64), np.empty(room, working), 0
     for at, part in chunks(values):
         if filled + part.size > places.size:
             if k is None:
-                places, kept = (np.concatenate([a, a]) for a in (places, kept))
+                room = min(4 * places.size, filled + values.size - at)
+                places, kept = _moved(places[:filled], room), _moved(kept[:filled], room)
             else:
                 cut = native.keep_largest(places[:filled], kept[:filled], k)
                 least, filled = min(cut + 1, (1 << 8 * working.itemsize - 1) - 1), k
         filled += native.collect(part, least, start + at, places[filled:], kept[filled:])
     return places[:filled], kept[:filled]
+
+
+def _moved(array: Array, room: int) -> Array:
+    larger = np.empty(room, array.dtype)
+    larger[: array.size] = array
+    return larger

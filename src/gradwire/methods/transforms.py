@@ -1,10 +1,29 @@
 """`dct` and `rotate`: orthonormal changes of basis before selection and rounding."""
 
+import math
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from ..layers.transforms import MAX_ORDER, MAX_TILE, Rotation, TiledDct
-from .job import Context
+import numpy as np
+
+from .._kernels import native
+from ..dtypes import F64, Array, widen
+from ..layers.transforms import MAX_ORDER, MAX_TILE, Rotation, TiledDct, as_matrix
+from .job import Context, finite
 from .stage import Transform
+
+_FAST_TILES = 16, 32, 64
+
+
+@cache
+def _cosines(working: np.dtype[Any]) -> Array:
+    """cos(pi i / 128), from the transform of a spike, and so the same on every machine."""
+    spike = np.zeros(64, F64)
+    spike[0] = math.sqrt(32)
+    TiledDct(64).apply(spike, spike.shape, inverse=False)
+    spike[0] = 1
+    return spike.astype(working)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +38,26 @@ class Dct(Transform):
 
     def stored(self, context: Context) -> TiledDct:
         return TiledDct(self.tile)
+
+    def forward(self, values: Array, context: Context, limit: float) -> Array | None:
+        tile, (rows, columns) = self.tile, as_matrix(context.shape)
+        if tile not in _FAST_TILES:
+            return super().forward(values, context, limit)
+        wide = widen(values)
+        out = np.empty(wide.size, wide.dtype)
+        above = native.dct_tiles(wide, columns, tile, _cosines(wide.dtype), limit, out)
+        finite(above)
+        if above:
+            return None
+        bottom, right = rows - rows % tile, columns - columns % tile
+        if bottom < rows:
+            TiledDct(tile).apply(out[bottom * columns :], (rows - bottom, columns), inverse=False)
+        if bottom and right < columns:
+            edge = out.reshape(rows, columns)[:bottom, right:]
+            copy = edge.flatten()
+            TiledDct(tile).apply(copy, edge.shape, inverse=False)
+            edge[:] = copy.reshape(edge.shape)
+        return out
 
 
 @dataclass(frozen=True, kw_only=True)

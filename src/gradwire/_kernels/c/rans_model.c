@@ -110,6 +110,26 @@ KERNEL(rans_count) {
     return 0;
 }
 
+/* collisions(tokens, size) -> the ordered pairs of equal tokens in a sample of that size
+ * Short runs, so that the sample touches few cache lines and no stride can align with a row. */
+KERNEL(collisions) {
+    enum { RUNS = 128 };
+    const uint8_t *tokens = a[0].data;
+    const size_t stride = bytes_of(a[0]) / RUNS, run = a[1].i / RUNS;
+    REQUIRE(a[1].i % (2 * RUNS) == 0 && a[1].i <= UINT16_MAX && run <= stride);
+    uint16_t counts[2][TOKENS] = {{0}};
+    for (size_t k = 0; k < RUNS; k++, tokens += stride) {
+        prefetch(tokens, 4 * stride, 1);
+        for (size_t i = 0; i < run; i += 2) counts[0][tokens[i]]++, counts[1][tokens[i + 1]]++;
+    }
+    int64_t pairs = 0;
+    for (int t = 0; t < TOKENS; t++) {
+        const int64_t count = counts[0][t] + counts[1][t];
+        pairs += count * (count - 1);
+    }
+    return pairs;
+}
+
 /* rans_shift(counts of one-byte tokens) -> how many low bits are not worth their table entries */
 KERNEL(rans_shift) {
     REQUIRE(a[0].item == 4 && a[0].n >= TOKENS);

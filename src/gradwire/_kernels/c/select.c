@@ -17,19 +17,27 @@ KERNEL(collect) { return BY_REAL(a[0].item, collect); }
 /* keep_largest(positions, values, k) -> the least key kept. Compacts both arrays in place. */
 KERNEL(keep_largest) { return BY_REAL(a[1].item, keep_largest); }
 
-/* mark_tiles(values, columns, tile height, tile width, k, scratch, zeroed bitmap)
- * Marks the k largest of each tile; a ragged one gets its share, and zeros are left out. */
-KERNEL(mark_tiles) { return BY_REAL(a[0].item, mark_tiles); }
+/* largest(values, k, positions, kept) -> how many it kept: the k largest, but for zeros
+ * The outputs have room for every value, or else for 2 k + 2 RUN. */
+KERNEL(largest) { return BY_REAL(a[0].item, largest); }
+
+/* largest_of_tiles(values, columns, tile height, tile width, k, start, real scratch, 64-bit
+ * scratch, positions, kept) -> how many it kept Keeps the k largest of each tile; a ragged one gets
+ * its share, and zeros are left out. */
+KERNEL(largest_of_tiles) { return BY_REAL(a[0].item, largest_of_tiles); }
 
 #else
 
-/* The offsets of those of n <= RUN values whose key is at least `least`. */
-INLINE size_t R(offsets)(const real *x, size_t n, sword least, uint32_t *offsets) {
+/* Lists `first` plus the offset of each of n values whose key is at least `least`. Meanwhile it
+ * fetches as many values from the address `next`. */
+INLINE size_t R(offsets)(const real *x, size_t n, sword least, uintptr_t next, uint32_t first,
+                         uint32_t *offsets) {
     size_t count = 0, i = 0;
 #if defined(GW_AVX512)
     __m512i places = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    places = _mm512_add_epi32(places, _mm512_set1_epi32((int)first));
     for (; sizeof(real) == 4 && i + 16 <= n; i += 16) {
-        prefetch(x + i, 8192, 1);
+        prefetch((const void *)next, i * sizeof(real), 1);
         __m512i keys = _mm512_and_si512(_mm512_loadu_si512(x + i), _mm512_set1_epi32(0x7FFFFFFF));
         __mmask16 mask = _mm512_cmpge_epi32_mask(keys, _mm512_set1_epi32((int)least));
         _mm512_storeu_si512(offsets + count, _mm512_maskz_compress_epi32(mask, places));
@@ -38,14 +46,14 @@ INLINE size_t R(offsets)(const real *x, size_t n, sword least, uint32_t *offsets
     }
 #elif defined(GW_AVX2)
     for (; sizeof(real) == 4 && i + 8 <= n; i += 8) {
-        prefetch(x + i, 8192, 1);
+        prefetch((const void *)next, i * sizeof(real), 1);
         __m256i keys = _mm256_and_si256(_mm256_loadu_si256((const void *)(x + i)),
                                         _mm256_set1_epi32(0x7FFFFFFF));
         __m256i passed = _mm256_cmpgt_epi32(keys, _mm256_set1_epi32((int)least - 1));
         unsigned mask = (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(passed));
         __m256i places = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)gw_set_bits[mask]));
         _mm256_storeu_si256((void *)(offsets + count),
-                            _mm256_add_epi32(places, _mm256_set1_epi32((int)i)));
+                            _mm256_add_epi32(places, _mm256_set1_epi32((int)(first + i))));
         count += (size_t)__builtin_popcount(mask);
     }
 #endif
@@ -53,35 +61,50 @@ INLINE size_t R(offsets)(const real *x, size_t n, sword least, uint32_t *offsets
     for (; i + 64 <= n; i += 64) {
         uint8_t flags[64];
         uint64_t mask = 0;
-        prefetch(x + i, 8192, 64 * sizeof(real));
+        prefetch((const void *)next, i * sizeof(real), 64 * sizeof(real));
         for (size_t k = 0; k < 64; k++) flags[k] = R(key)(x[i + k]) >= least;
         for (size_t k = 0; k < 8; k++)
             mask |= load(8, flags, k) * 0x0102040810204080 >> 56 << 8 * k;
         for (; mask; mask &= mask - 1)
-            offsets[count++] = (uint32_t)i + (uint32_t)__builtin_ctzll(mask);
+            offsets[count++] = first + (uint32_t)i + (uint32_t)__builtin_ctzll(mask);
     }
     for (; i < n; i++) {
-        offsets[count] = (uint32_t)i;
+        offsets[count] = first + (uint32_t)i;
         count += R(key)(x[i]) >= least;
     }
     return count;
 }
 
+INLINE void R(gather)(const real *x, const uint32_t *offsets, size_t n, real *restrict out) {
+    for (size_t i = 0; i < n; i++) {
+        /* The empty statement keeps compilers from using gathers, which are slower than loads. */
+        word bits = R(bits)(x[offsets[i]]);
+        __asm__("" : "+r"(bits));
+        out[i] = R(from_bits)(bits);
+    }
+}
+
+/* Appends those of n <= RUN values whose key is at least `least`. */
+INLINE size_t R(collect_run)(const real *x, size_t n, sword least, uint64_t start,
+                             uint64_t *restrict positions, real *restrict kept) {
+    uint32_t offsets[RUN + SPARE];
+    const size_t count = R(offsets)(x, n, least, (uintptr_t)x + 8192, 0, offsets);
+    for (size_t i = 0; i < count; i++) positions[i] = start + offsets[i];
+    R(gather)(x, offsets, count, kept);
+    return count;
+}
+
 static int64_t R(collect)(const gw_arg *a) {
     const size_t n = a[0].n, start = a[2].i;
-    uint64_t *restrict positions = a[3].data;
-    real *restrict kept = a[4].data;
+    const real *x = a[0].data;
+    uint64_t *positions = a[3].data;
+    real *kept = a[4].data;
     REQUIRE(a[1].i <= MAGNITUDE_MASK && a[3].item == 8 && a[4].item == sizeof(real));
     REQUIRE(a[3].n >= n && a[4].n >= n);
     size_t filled = 0;
-    for (size_t from = 0; from < n; from += RUN) {
-        const real *x = (const real *)a[0].data + from;
-        uint32_t offsets[RUN + SPARE];
-        size_t count = R(offsets)(x, MIN(n - from, RUN), (sword)a[1].i, offsets);
-        for (size_t i = 0; i < count; i++) positions[filled + i] = start + from + offsets[i];
-        for (size_t i = 0; i < count; i++) kept[filled + i] = x[offsets[i]];
-        filled += count;
-    }
+    for (size_t from = 0; from < n; from += RUN)
+        filled += R(collect_run)(x + from, MIN(n - from, RUN), (sword)a[1].i, start + from,
+                                 positions + filled, kept + filled);
     return (int64_t)filled;
 }
 
@@ -103,8 +126,9 @@ typedef struct {
 } R(cut);
 
 /* Searches the keys by counting, which vectorizes as no partition or histogram does. A step
- * interpolates on the logarithm of the counts, unless the one before failed to halve them. */
-static R(cut) R(find_cut)(const real *x, size_t n, size_t k, sword guess) {
+ * interpolates on the logarithm of the counts, unless the one before failed to halve them.
+ * It may stop at a key that `slack` more than k values reach. */
+static R(cut) R(find_cut)(const real *x, size_t n, size_t k, size_t slack) {
     sword low = (sword)MAGNITUDE_MASK, high = 0;
     for (size_t i = 0; i < n; i++) {
         low = MIN(low, R(key)(x[i]));
@@ -112,14 +136,13 @@ static R(cut) R(find_cut)(const real *x, size_t n, size_t k, sword guess) {
     }
     /* `enough` values reach `low`, and only `few` are above `high`. */
     size_t enough = n, few = 0;
-    for (bool halved = true; low < high && enough > k; guess = 0) {
+    for (bool halved = true; low < high && enough > k + slack;) {
         double part = 0.5;
         if (halved) {
             double top = bits_f32((float)enough + 0.5f), bottom = bits_f32((float)few + 0.5f);
             part = (top - bits_f32((float)k + 0.5f)) / (top - bottom + 1);
         }
-        if (guess <= low || guess > high)
-            guess = low + 1 + (sword)(part * (double)(high - low - 1));
+        sword guess = low + 1 + (sword)(part * (double)(high - low - 1));
         guess = MIN(guess, high);
         size_t count = R(count_at_least)(x, n, guess), before = enough - few;
         if (count >= k) {
@@ -132,57 +155,172 @@ static R(cut) R(find_cut)(const real *x, size_t n, size_t k, sword guess) {
     return (R(cut)){low, k - few};
 }
 
-static int64_t R(keep_largest)(const gw_arg *a) {
-    uint64_t *positions = a[0].data;
-    real *x = a[1].data;
-    const size_t n = a[1].n, k = a[2].i;
-    REQUIRE(a[0].item == 8 && a[0].n == n && k && k <= n);
+/* Moves the k largest of n >= k entries to the front, in order, and gives the least key kept. */
+static sword R(compact)(uint64_t *positions, real *x, size_t n, size_t k) {
     R(cut) cut = R(find_cut)(x, n, k, 0);
     size_t filled = 0;
-    for (size_t i = 0; i < n; i++) {
-        real value = x[i];
-        bool keep = R(key)(value) >= cut.key;
-        if (!LIKELY(R(key)(value) != cut.key)) keep = cut.ties && cut.ties--;
-        positions[filled] = positions[i];
-        x[filled] = value;
-        filled += keep;
+    for (size_t i = 0; i < n;) {
+#if defined(GW_AVX512)
+        for (; sizeof(real) == 4 && i + 16 <= n; i += 16) {
+            const __m512i values = _mm512_loadu_si512(x + i), key = _mm512_set1_epi32((int)cut.key);
+            const __m512i keys = _mm512_and_si512(values, _mm512_set1_epi32(0x7FFFFFFF));
+            if (_mm512_cmpeq_epi32_mask(keys, key)) break;
+            const __mmask16 mask = _mm512_cmpgt_epi32_mask(keys, key);
+            _mm512_storeu_si512(x + filled, _mm512_maskz_compress_epi32(mask, values));
+            UNROLL for (size_t half = 0; half < 16; half += 8) {
+                const __mmask8 part = (__mmask8)(mask >> half);
+                const __m512i places = _mm512_loadu_si512(positions + i + half);
+                _mm512_storeu_si512(positions + filled, _mm512_maskz_compress_epi64(part, places));
+                filled += (size_t)__builtin_popcount(part);
+            }
+        }
+#endif
+        for (const size_t end = MIN(i + 16, n); i < end; i++) {
+            real value = x[i];
+            bool keep = R(key)(value) >= cut.key;
+            if (!LIKELY(R(key)(value) != cut.key)) keep = cut.ties && cut.ties--;
+            positions[filled] = positions[i];
+            x[filled] = value;
+            filled += keep;
+        }
     }
     return cut.key;
 }
 
-static int64_t R(mark_tiles)(const gw_arg *a) {
+static int64_t R(keep_largest)(const gw_arg *a) {
+    const size_t n = a[1].n, k = a[2].i;
+    REQUIRE(a[0].item == 8 && a[0].n == n && k && k <= n);
+    return R(compact)(a[0].data, a[1].data, n, k);
+}
+
+INLINE int64_t R(count_if_finite)(const real *x, size_t n) {
+    return R(count_at_least)(x, n, R(key)(REAL_MAX) + 1) ? GW_NOT_FINITE : (int64_t)n;
+}
+
+/* A key that a few more than k values should reach, going by a sample; or 1. */
+static sword R(sampled_key)(const real *x, size_t n, size_t k, real *sample, size_t room) {
+    /* The primes keep the stride from lining up with a row. */
+    size_t stride = n < 1 << 15 ? 7 : n < 1 << 18 ? 61 : n < 1 << 24 ? 251 : 2039;
+    stride *= n / stride / room + 1;
+    const size_t size = n / stride;
+    const double expected = (double)k * (double)size / (double)n;
+    const size_t rank = (size_t)(expected + 3.5 * sqrt(expected) + 3);
+    if (n < 1 << 12 || rank >= size) return 1;
+    for (size_t i = 0; i < size; i++) sample[i] = x[i * stride + stride / 2];
+    const sword key = R(find_cut)(sample, size, rank, 0).key;
+    return MAX(key, 1);
+}
+
+static int64_t R(largest)(const gw_arg *a) {
     const real *x = a[0].data;
-    const size_t columns = a[1].i, height = a[2].i, width = a[3].i, k = a[4].i;
-    real *tile = a[5].data;
-    uint8_t *bitmap = a[6].data;
-    REQUIRE(columns && a[0].n % columns == 0 && bytes_of(a[6]) >= (a[0].n + 7) / 8);
-    REQUIRE(height && width && height <= UINT32_MAX / width && k && k <= height * width);
-    const size_t rows = a[0].n / columns, area = height * width;
-    REQUIRE(a[5].item == sizeof(real) && a[5].n >= MIN(height, rows) * MIN(width, columns));
-    R(cut) cut = {0, 0};
-    for (size_t top = 0; top < rows; top += height) {
-        for (size_t left = 0; left < columns; left += width) {
-            const size_t h = MIN(height, rows - top), w = MIN(width, columns - left), n = h * w;
-            const size_t corner = top * columns + left;
-            for (size_t y = 0; y < h; y++) {
-                memcpy(tile + y * w, x + corner + y * columns, w * sizeof(real));
-                prefetch(x + corner + y * columns, w * sizeof(real), w * sizeof(real));
+    const size_t n = a[0].n, k = a[1].i, room = a[2].n;
+    uint64_t *positions = a[2].data;
+    real *kept = a[3].data;
+    REQUIRE(k && k <= n && a[2].item == 8 && a[3].item == sizeof(real) && a[3].n == room);
+    REQUIRE(room >= MIN(n, 2 * k + 2 * RUN));
+    size_t filled = 0;
+    /* If the sample misled, the pass is repeated with no threshold to start from. */
+    for (sword first = R(sampled_key)(x, n, k, kept, room);; first = 1) {
+        sword least = first;
+        filled = 0;
+        for (size_t from = 0; from < n; from += RUN) {
+            const size_t run = MIN(n - from, RUN);
+            if (filled + run > room) {
+                least = R(compact)(positions, kept, filled, k);
+                least += least < (sword)MAGNITUDE_MASK;
+                filled = k;
             }
-            cut = R(find_cut)(tile, n, (k * n + area - 1) / area, cut.key);
-            for (size_t from = 0; from < n; from += RUN) {
-                uint32_t offsets[RUN + SPARE];
-                size_t count =
-                    R(offsets)(tile + from, MIN(n - from, RUN), MAX(cut.key, 1), offsets);
-                for (size_t i = 0; i < count; i++) {
-                    uint32_t offset = (uint32_t)from + offsets[i];
-                    if (R(key)(tile[offset]) == cut.key && !(cut.ties && cut.ties--)) continue;
-                    size_t at = corner + offset / (uint32_t)w * columns + offset % (uint32_t)w;
-                    bitmap[at / 8] |= (uint8_t)(1 << at % 8);
-                }
+            filled += R(collect_run)(x + from, run, least, from, positions + filled, kept + filled);
+        }
+        if (filled >= k || first == 1) break;
+    }
+    if (filled > k) R(compact)(positions, kept, filled, k);
+    return R(count_if_finite)(kept, MIN(filled, k));
+}
+
+/* A key that k of the n values reach, and few more; or 1. The values are dealt into about 4 k
+ * groups, and the k-th largest of the groups' maxima is a value that k different ones reach. */
+INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict maxima) {
+    /* The odd stride spreads a heavy column over all the groups. */
+    const size_t groups = (4 * k + 63) / 64 * 64, stride = groups + 1, depth = (n + 1) / stride;
+    if (depth < 3) return 1;
+    for (size_t from = 0; from < groups; from += 64) {
+        sword most[64] = {0};
+        for (size_t row = 0; row < depth; row++)
+            for (size_t i = 0; i < 64; i++)
+                most[i] = MAX(most[i], R(key)(x[row * stride + from + i]));
+        memcpy(maxima + from, most, sizeof most);
+    }
+    const sword key = R(find_cut)(maxima, groups, k, k / 4).key;
+    return MAX(key, 1);
+}
+
+/* Keeps the k largest of an h by w tile. Their places are offsets within the tile. */
+static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h, size_t w, size_t k,
+                                 uintptr_t next, real *copy, uint32_t *offsets, uint64_t *places,
+                                 real *kept) {
+    /* A tile's rows lie a stride apart that maps them to few cache sets, so it is copied out. */
+    for (size_t y = 0; h > 1 && y < h; y++) memcpy(copy + y * w, x + y * columns, w * sizeof(real));
+    const real *tile = h > 1 ? copy : x;
+    const sword least = R(bounding_key)(tile, h * w, k, kept);
+    size_t count = 0;
+    for (size_t y = 0; y < h; y++, next += columns * sizeof(real))
+        count += R(offsets)(tile + y * w, w, least, next, (uint32_t)(y * w), offsets + count);
+    R(gather)(tile, offsets, count, kept);
+    for (size_t i = 0; i < count; i++) places[i] = offsets[i];
+    if (count > k) R(compact)(places, kept, count, k);
+    return MIN(count, k);
+}
+
+static int64_t R(largest_of_tiles)(const gw_arg *a) {
+    const real *x = a[0].data;
+    const size_t columns = a[1].i, height = a[2].i, width = a[3].i, k = a[4].i, start = a[5].i;
+    REQUIRE(a[0].n && columns && a[0].n % columns == 0);
+    REQUIRE(height && width && height <= UINT32_MAX / width && k && k <= height * width);
+    const size_t rows = a[0].n / columns, area = height * width, room = a[8].n;
+    const size_t tallest = MIN(height, rows), biggest = tallest * MIN(width, columns);
+    /* The entries of one row of tiles are staged, and then sorted by counting their rows. */
+    const size_t stage = ((columns - 1) / width + 1) * MIN(k, biggest) + biggest;
+    REQUIRE(a[6].item == sizeof(real) && a[6].n >= stage + biggest + SPARE);
+    REQUIRE(a[7].item == 8 && a[7].n >= stage + tallest + biggest / 2 + SPARE);
+    REQUIRE(a[8].item == 8 && a[9].item == sizeof(real) && a[9].n == room);
+    /* A staged place is its row in the top 16 bits, and its column. */
+    REQUIRE(tallest <= 1 << 16 && columns <= low_bits(48));
+    real *copy = (real *)a[6].data + (0 - (uintptr_t)a[6].data) % 64 / sizeof(real);
+    real *values = copy + biggest, *kept = a[9].data;
+    uint64_t *places = a[7].data, *ends = places + stage, *positions = a[8].data;
+    uint32_t *offsets = (uint32_t *)(ends + tallest);
+    size_t filled = 0;
+    for (size_t top = 0; top < rows; top += height) {
+        const size_t h = MIN(height, rows - top);
+        size_t staged = 0;
+        memset(ends, 0, h * sizeof *ends);
+        for (size_t left = 0; left < columns; left += width) {
+            const size_t w = MIN(width, columns - left), share = (k * h * w + area - 1) / area;
+            const size_t next = left + w < columns ? top * columns + left + w : (top + h) * columns;
+            const size_t count = R(largest_of_tile)(x + top * columns + left, columns, h, w, share,
+                                                    (uintptr_t)(x + next), copy, offsets,
+                                                    places + staged, values + staged);
+            for (const size_t end = staged + count; staged < end; staged++) {
+                const uint64_t y = h > 1 ? (uint32_t)places[staged] / (uint32_t)w : 0;
+                places[staged] = y << 48 | (left + places[staged] - y * w);
             }
         }
+        REQUIRE(staged <= room - filled);
+        for (size_t i = 0; h > 1 && i < staged; i++) ends[places[i] >> 48]++;
+        for (size_t y = 0, at = filled; y < h; y++) {
+            const size_t count = ends[y];
+            ends[y] = at;
+            at += count;
+        }
+        for (size_t i = 0; i < staged; i++) {
+            const size_t y = places[i] >> 48, at = h > 1 ? ends[y]++ : filled + i;
+            positions[at] = start + (top + y) * columns + (places[i] & low_bits(48));
+            kept[at] = values[i];
+        }
+        filled += staged;
     }
-    return 0;
+    return R(count_if_finite)(kept, filled);
 }
 
 #endif

@@ -67,12 +67,31 @@ static int64_t R(expand)(const gw_arg *a) {
     return a[0].item == 1 ? R(expand_from)(1, false, a) : R(expand_from)(2, false, a);
 }
 
+/* With so few edges they stay in registers, and the codes need no second pass. */
+INLINE void R(bucket_few)(int count, const real *restrict x, size_t n, const real *restrict edges,
+                          uint8_t *restrict codes) {
+    for (size_t from = 0; from < n; from += 256) {
+        prefetch(x + from, 8192, 256 * sizeof(real));
+        for (size_t i = from, end = MIN(from + 256, n); i < end; i++) {
+            uint8_t code = 0;
+            UNROLL for (int k = 0; k < count; k++) code += x[i] >= edges[k];
+            codes[i] = code;
+        }
+    }
+}
+
 static int64_t R(bucket)(const gw_arg *a) {
     const real *edges = a[1].data;
     const size_t n = a[0].n;
     REQUIRE(a[1].item == sizeof(real) && a[2].n == n && a[2].item <= 2);
     REQUIRE(a[1].n < 1u << 8 * a[2].item);
     const int32_t count = (int32_t)a[1].n;
+    if (a[2].item == 1 && count >= 1 && count <= 3) {
+        if (count == 1) R(bucket_few)(1, a[0].data, n, edges, a[2].data);
+        if (count == 2) R(bucket_few)(2, a[0].data, n, edges, a[2].data);
+        if (count == 3) R(bucket_few)(3, a[0].data, n, edges, a[2].data);
+        return 0;
+    }
     for (size_t from = 0; from < n; from += RUN) {
         const real *x = (const real *)a[0].data + from;
         const size_t run = MIN(n - from, RUN);

@@ -1,0 +1,158 @@
+/* The encoder's DCT of square tiles. The spec fixes the arithmetic of the inverse only, so this one
+ * is a fast transform. It is made of butterflies and rotations alone, which keep errors small.
+ */
+#ifndef real
+#include "kernel.h"
+
+enum { SIDE = 64 };
+
+/* Defines the unscaled DCT-II and DCT-IV of N vectors, in place, from those of H = N / 2.
+ * c[i] is cos(pi i / 2 SIDE). */
+#define DCT_II(N, H)                                                                               \
+    INLINE void R(dct2_##N)(R(vector) * x, const real *c) {                                        \
+        R(vector) even[H], odd[H];                                                                 \
+        EACH(j, 0, H) even[j] = x[j] + x[N - 1 - j], odd[j] = x[j] - x[N - 1 - j];                 \
+        R(dct2_##H)(even, c);                                                                      \
+        R(dct4_##H)(odd, c);                                                                       \
+        EACH(k, 0, H) x[2 * k] = even[k], x[2 * k + 1] = odd[k];                                   \
+    }
+#define DCT_IV(N, H)                                                                               \
+    INLINE void R(dct4_##N)(R(vector) * x, const real *c) {                                        \
+        R(vector) p[H], q[H];                                                                      \
+        EACH(j, 0, H) {                                                                            \
+            const int angle = (2 * j + 1) * SIDE / (2 * N);                                        \
+            const R(vector) u = x[j] * c[SIDE - angle], v = x[N - 1 - j] * c[angle];               \
+            p[j] = x[j] * c[angle] + x[N - 1 - j] * c[SIDE - angle];                               \
+            q[j] = j % 2 ? u - v : v - u;                                                          \
+        }                                                                                          \
+        R(dct2_##H)(p, c);                                                                         \
+        R(dct2_##H)(q, c);                                                                         \
+        x[0] = p[0], x[N - 1] = -q[0];                                                             \
+        EACH(k, 1, H) x[2 * k] = p[k] + q[H - k], x[2 * k - 1] = p[k] - q[H - k];                  \
+    }
+#if defined(__clang__)
+#define EACH(i, from, end) UNROLL for (int i = from; i < end; i++)
+#else
+#define EACH(i, from, end) _Pragma("GCC unroll 64") for (int i = from; i < end; i++)
+#endif
+
+#define TEMPLATE "dct.c"
+#include "each_real.h"
+
+/* dct_tiles(values, columns, side of 16, 32 or 64, cosines, limit, out) -> whether any magnitude is
+ * above the limit. Whole tiles are transformed, and the ragged edges are only copied. */
+KERNEL(dct_tiles) { return BY_REAL(a[0].item, dct_tiles); }
+
+#else
+
+typedef real R(vector) __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+
+INLINE void R(dct2_1)(R(vector) * x, const real *c) { (void)x, (void)c; }
+INLINE void R(dct4_1)(R(vector) * x, const real *c) { x[0] *= c[SIDE / 2]; }
+/* clang-format off */
+DCT_II(2, 1) DCT_IV(2, 1)
+DCT_II(4, 2) DCT_IV(4, 2)
+DCT_II(8, 4) DCT_IV(8, 4)
+DCT_II(16, 8) DCT_IV(16, 8)
+DCT_II(32, 16) DCT_IV(32, 16)
+DCT_II(64, 32)
+
+/* The orthonormal transform of a strip: n rows, one vector wide. */
+static void R(dct_strip)(R(vector) *restrict x, size_t n, const real *restrict c) {
+    /* clang-format on */
+    if (n == 16) R(dct2_16)(x, c);
+    if (n == 32) R(dct2_32)(x, c);
+    if (n == 64) R(dct2_64)(x, c);
+    const real first = (real)sqrt(1 / (double)n), others = (real)sqrt(2 / (double)n);
+    x[0] *= first;
+    for (size_t k = 1; k < n; k++) x[k] *= others;
+}
+
+/* Transposes a square one vector wide, into rows that are `stride` apart. */
+INLINE void R(transpose)(const R(vector) * square, real *restrict out, size_t stride) {
+#if defined(GW_AVX512)
+    if (sizeof(real) == 4) {
+        const __m512i low =
+            _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+        __m512i rows[16], mixed[16];
+        EACH(i, 0, 16) rows[i] = _mm512_loadu_si512(square + i);
+        EACH(round, 0, 4) {
+            EACH(i, 0, 16)
+            mixed[i] = _mm512_permutex2var_epi32(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
+            EACH(i, 0, 16) rows[i] = mixed[i];
+        }
+        EACH(i, 0, 16) _mm512_storeu_si512(out + (size_t)i * stride, rows[i]);
+        return;
+    }
+#endif
+    const size_t lanes = VECTOR_BYTES / sizeof(real);
+    for (size_t y = 0; y < lanes; y++)
+        for (size_t x = 0; x < lanes; x++)
+            out[y * stride + x] = ((const real *)square)[x * lanes + y];
+}
+
+INLINE sword R(copy)(const real *restrict x, size_t n, real *restrict out, sword most) {
+    for (size_t i = 0; i < n; i++) {
+        out[i] = x[i];
+        most = MAX(most, R(key)(x[i]));
+    }
+    return most;
+}
+
+/* Gives the largest key. The next tile is fetched in step with the work, so that the two overlap.
+ */
+static sword R(dct_tile)(const real *x, size_t columns, size_t n, const real *c, real *out) {
+    enum { LANES = VECTOR_BYTES / sizeof(real) };
+    _Alignas(64) real down[SIDE * SIDE], across[SIDE * SIDE];
+    const size_t row_bytes = n * sizeof(real);
+    for (size_t y = 0; y < n; y++)
+        for (size_t left = 0; left < n; left += LANES)
+            *(R(vector) *)(down + left * n + y * LANES) =
+                *(const R(vector) *)(x + y * columns + left);
+    sword most = 0;
+    for (size_t i = 0; i < n * n; i++) most = MAX(most, R(key)(down[i]));
+    for (size_t left = 0; left < n; left += LANES) {
+        R(vector) *strip = (R(vector) *)(down + left * n);
+        R(dct_strip)(strip, n, c);
+        for (size_t top = 0; top < n; top += LANES) {
+            for (size_t y = left + top * LANES / n; y < left + (top + LANES) * LANES / n; y++)
+                prefetch(x + y * columns, row_bytes, row_bytes);
+            R(transpose)(strip + top, across + top * n + left * LANES, LANES);
+        }
+    }
+    for (size_t top = 0; top < n; top += LANES) {
+        R(vector) *strip = (R(vector) *)(across + top * n);
+        R(dct_strip)(strip, n, c);
+        for (size_t left = 0; left < n; left += LANES) {
+            for (size_t y = top + left * LANES / n; y < top + (left + LANES) * LANES / n; y++)
+                prefetch(out + y * columns, row_bytes, row_bytes);
+            R(transpose)(strip + left, out + top * columns + left, columns);
+        }
+    }
+    return most;
+}
+
+static int64_t R(dct_tiles)(const gw_arg *a) {
+    const real *x = a[0].data;
+    real *out = a[5].data;
+    const size_t size = a[0].n, columns = a[1].i, n = a[2].i;
+    REQUIRE(columns && size % columns == 0 && (n == 16 || n == 32 || n == 64));
+    REQUIRE(a[3].item == sizeof(real) && a[3].n == SIDE);
+    REQUIRE(a[5].item == sizeof(real) && a[5].n == size);
+    const size_t rows = size / columns, bottom = rows - rows % n, right = columns - columns % n;
+    sword most = 0;
+    for (size_t top = 0; top < bottom; top += n) {
+        for (size_t at = top * columns; at < top * columns + right; at += n) {
+            const sword key = R(dct_tile)(x + at, columns, n, a[3].data, out + at);
+            most = MAX(most, key);
+        }
+        for (size_t y = top; y < top + n; y++)
+            most =
+                R(copy)(x + y * columns + right, columns - right, out + y * columns + right, most);
+    }
+    most = R(copy)(x + bottom * columns, size - bottom * columns, out + bottom * columns, most);
+    return most <= R(key)(REAL_MAX) ? most > R(key)((real)a[4].f) : GW_NOT_FINITE;
+}
+
+#endif
