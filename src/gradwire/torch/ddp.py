@@ -203,7 +203,7 @@ def _hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
 
 def compress_ddp(
     model: DistributedDataParallel,
-    codec: Schedule = "budget(bits=0.5)",
+    codec: Schedule = "budget(bits=0.5, equalize=true)",
     *,
     warmup_steps: int = 0,
     scaler: torch.amp.GradScaler | None = None,

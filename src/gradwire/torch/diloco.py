@@ -44,7 +44,7 @@ class DiLoCo(Peer):
         *,
         sync_every: int,
         outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_momentum: float = 0.3,
         outer_optimizer: Callable[[list[Tensor]], Optimizer] | None = None,
         weight_decay: float = 0.0,
         scaler: torch.amp.GradScaler | None = None,
