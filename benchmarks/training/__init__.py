@@ -1,0 +1,1 @@
+"""Training benchmarks on real gloo processes: `loss`, `link` and `sharding`."""
