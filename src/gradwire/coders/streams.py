@@ -25,7 +25,7 @@ _SAVING = 0.01
 _HASTY_SAVING = 0.035
 # Beyond this a table costs less than a Rice code's rounding to whole bits.
 _RICE_UP_TO = 1 << 13
-_SAMPLE = 4096
+_SAMPLED_FROM = 1 << 15
 
 
 def read_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -> Stored:
@@ -74,7 +74,7 @@ def write_stream(
     `hasty` says that the stream is a small part of its block, so speed counts for more."""
     if width is None:
         width = native.symbol_width(symbols)
-    if coder in (AUTO, "rans") and contexts and width:
+    if contexts and width and coder in (AUTO, "rans"):
         classes = [symbols_of(contexts.row_classes), symbols_of(contexts.column_classes)]
         fields = [varint(classes[1].size) + bytes((contexts.tables, contexts.floor))]
         fields += [part for side in classes for part in write_stream(side, 8)]
@@ -113,8 +113,7 @@ def _smallest(
 
 
 def _looks_uniform(symbols: Array, width: int, saving: float) -> bool:
-    """Whether a sample's rate of collisions shows that no coder could be worthwhile."""
-    if symbols.itemsize > 1 or symbols.size < 8 * _SAMPLE:
+    """Whether a sample shows that a coder would fall well short of the saving."""
+    if symbols.itemsize > 1 or symbols.size < _SAMPLED_FROM:
         return False
-    collisions = native.collisions(symbols, _SAMPLE) / (_SAMPLE * (_SAMPLE - 1))
-    return collisions * (1 << width) < 1 + 0.7 * saving * width
+    return native.sampled_entropy(symbols) > 1000 * width * (1 - 0.75 * saving)

@@ -39,9 +39,12 @@ def tensor_records(
         kept = None if made is None else segment
         return kept, seal(records.SEGMENT if place else records.TENSOR, [start, *parts])
 
-    for segment, unlinked in run_in_order(
-        [partial(record, n) for n in range(len(makers))], threads
-    ):
+    places = range(len(makers))
+    if threads == 1 or len(makers) == 1:
+        results: Iterator[tuple[Segment | None, Unlinked]] = map(record, places)
+    else:
+        results = run_in_order([partial(record, place) for place in places], threads)
+    for segment, unlinked in results:
         if made is not None and segment:
             made.append(segment)
         yield unlinked

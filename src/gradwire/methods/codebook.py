@@ -9,7 +9,6 @@ import numpy as np
 from .._kernels import native
 from ..dtypes import F64, Array, widen
 from ..values import Block, TableBlock
-from ..values.block import saturated
 from .job import Context
 from .stage import Quantizer, Rounder, code_type
 from .statistics import Moments, chunks, moments, unit_of, value_range
@@ -62,13 +61,14 @@ class Codebook(Quantizer):
         unit, pairs = first.unit, np.zeros((edges.size + 1 + bool(first.zeros), 2))
         codes = np.empty(values.size, code_type(len(pairs)))
         for start, part in chunks(values):
-            native.bucket(part, edges, codes[start : start + part.size])
+            own = codes[start : start + part.size]
+            native.bucket(part, edges, own)
             if first.zeros:
                 # A bin of their own, or rows that no gradient touched would drift by its mean.
-                np.putmask(codes[start : start + part.size], part == 0, edges.size + 1)
-            native.bucket_sums(part, 1 / unit, codes[start : start + part.size], pairs)
-        with np.errstate(over="ignore"):
-            table = saturated(pairs[:, 0] / np.maximum(pairs[:, 1], 1) * unit, working)
+                np.putmask(own, part == 0, edges.size + 1)
+            native.bucket_sums(part, 1 / unit, own, pairs)
+        table = np.empty(len(pairs), working)
+        native.bucket_means(pairs, unit, table)
 
         def rounder(part: Array, start: int) -> Block:
             return TableBlock.single(table, codes[start : start + part.size])
@@ -78,17 +78,17 @@ class Codebook(Quantizer):
 
 def _rounded_up(edges: Array, working: np.dtype[Any]) -> Array:
     """The least working values that are at or above the edges, so that comparing is exact."""
-    rounded = saturated(edges, working)
-    with np.errstate(over="ignore"):
-        return np.where(rounded < edges, np.nextafter(rounded, working.type(np.inf)), rounded)
+    rounded = np.empty(edges.size, working)
+    native.round_up(edges, rounded)
+    return rounded
 
 
 def _even_edges(values: Array, first: Moments, bins: int, sigmas: float) -> Array:
     mean = first.total / values.size
     deviation = math.sqrt(moments(values, mean * first.unit).squares / values.size)
-    with np.errstate(over="ignore", invalid="ignore"):
-        offsets = (np.arange(1, bins) - bins // 2 - 0.5) * deviation * (sigmas / bins)
-        return np.asarray((mean + offsets) * first.unit)
+    edges = np.empty(bins - 1)
+    native.even_edges(mean, deviation, sigmas / bins, first.unit, edges)
+    return edges
 
 
 def _fitted_edges(values: Array, bins: int) -> Array:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..dtypes import Array
+from ..coders.streams import AUTO, write_stream
+from ..dtypes import U32, Array
 from ..indices.bitmap import Bitmap
 from ..indices.listed import Delta, Int32, Int64
 from ..indices.positions import Positions
@@ -19,6 +20,7 @@ ENCODINGS: dict[str, type[Positions]] = {
     "delta": Delta,
     "bitmap": Bitmap,
 }
+_SAMPLE = 1 << 13
 
 
 def smallest_positions(start: int, span: int, known: Array, context: Context) -> Positions:
@@ -27,10 +29,22 @@ def smallest_positions(start: int, span: int, known: Array, context: Context) ->
     # Below this density gaps always win, and above it a bitmap is short enough to try.
     if context.index != "auto" or 4 * known.size < span or span > Bitmap.max_span:
         return positions
-    both = positions, Bitmap(start, span, known.size, known)
-    for candidate in both:
-        candidate.written = candidate.write(context.coder)
-    return min(both, key=lambda candidate: sum(map(len, candidate.written or ())))
+    bitmap = Bitmap(start, span, known.size, known)
+    bitmap.written = bitmap.write(context.coder)
+    size = sum(map(len, bitmap.written))
+    if context.coder == AUTO and _gaps_look_longer(known, size):
+        return bitmap
+    positions.written = positions.write(context.coder)
+    return positions if sum(map(len, positions.written)) <= size else bitmap
+
+
+def _gaps_look_longer(known: Array, size: int) -> bool:
+    """Whether a sample shows that gaps would take at least `size` bytes."""
+    stride = known.size // _SAMPLE | 1
+    if stride < 5:
+        return False
+    gaps = (known[1::stride] - known[:-1:stride] - 1).astype(U32)
+    return sum(map(len, write_stream(gaps, 32, decaying=True))) * known.size >= size * gaps.size
 
 
 def cut(
@@ -58,10 +72,11 @@ def cut(
 
     def listed(first: int, end: int) -> Segment:
         known = positions[first:end]
-        start, span = int(known[0]), int(known[-1] - known[0]) + 1
         whole = alone and end - first == values.size
         if whole and context.size <= widest and context.index != "bitmap":
             start, span = 0, context.size
+        else:
+            start, span = int(known[0]), int(known[-1] - known[0]) + 1
         where = smallest_positions(start, span, known, context)
         return Segment(layer, start, span, where, rounder(values[first:end], first))
 

@@ -4,7 +4,7 @@ Each is the same on every machine, and refuses non-finite values.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,11 @@ from .job import finite, not_finite
 _CHUNK = 1 << 18
 
 
-def chunks(values: Array) -> Iterator[tuple[int, Array]]:
+def chunks(values: Array) -> Iterable[tuple[int, Array]]:
     """Each piece's start, and its values in the working type."""
-    for start in range(0, values.size, _CHUNK):
-        yield start, widen(values[start : start + _CHUNK])
+    if 0 < values.size <= _CHUNK:
+        return ((0, widen(values)),)
+    return ((at, widen(values[at : at + _CHUNK])) for at in range(0, values.size, _CHUNK))
 
 
 def value_range(values: Array) -> tuple[float, float]:
@@ -61,13 +62,14 @@ class Moments(NamedTuple):
 
 
 def moments(values: Array, centre: float = 0.0) -> Moments:
-    unit, sums, out, zeros = safe_unit(values), np.zeros(3), np.empty(3), 0
+    unit, out, zeros = safe_unit(values), np.empty(3), 0
+    total = magnitudes = squares = 0.0
     for _, part in chunks(values):
         zeros += native.moments(part, 1 / unit, centre / unit, out)
-        if not math.isfinite(out[2]):
+        sums = out.tolist()
+        if not math.isfinite(sums[2]):
             raise not_finite()
-        sums += out
-    total, magnitudes, squares = sums.tolist()
+        total, magnitudes, squares = total + sums[0], magnitudes + sums[1], squares + sums[2]
     return Moments(unit, total, magnitudes, squares, zeros)
 
 

@@ -91,6 +91,8 @@ INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
             size_t from = (first + k) * group;
             real low = 0, high = 0;
             bool given = a[3].i & GIVEN_RANGE;
+            /* Memory is slower than either stage, so each asks for its part of what comes next. */
+            prefetch(x + from, 3072 * sizeof(real), MIN(group, 256) / 4 * sizeof(real));
             if (!given && !R(range)(x + from, MIN(group, n - from), &low, &high))
                 return GW_NOT_FINITE;
             lows[k] = given ? a[5].f : low;
@@ -106,7 +108,9 @@ INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
             size_t end = MIN((first + k + 1) * group, n);
             for (size_t from = (first + k) * group; from < end; from += 256) {
                 size_t stop = MIN(from + 256, end);
-                prefetch(x + from, 3072 * sizeof(real), (stop - from) * sizeof(real));
+                size_t asked = from == (first + k) * group ? (stop - from) / 4 : 0;
+                prefetch(x + from, (3072 + asked) * sizeof(real),
+                         (stop - from - asked) * sizeof(real));
                 R(round)(size, stochastic, x, from, stop, grids[k], steps, a[4].i, a[9].data);
             }
         }

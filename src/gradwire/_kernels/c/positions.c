@@ -41,14 +41,19 @@ KERNEL(bitmap_encode) {
     uint8_t *bitmap = a[2].data;
     const size_t n = a[0].n, size = bytes_of(a[2]), start = a[1].i;
     REQUIRE(a[0].item == 8);
-    /* The byte is built in a register; reading it back would chain every store to the last. */
-    uint64_t place = 0, byte = 0;
-    for (size_t i = 0; i < n; i++) {
-        uint64_t offset = positions[i] - start;
-        REQUIRE(offset / 8 < size);
-        byte = (byte & (0 - (uint64_t)(offset / 8 == place))) | 1u << offset % 8;
-        place = offset / 8;
-        bitmap[place] = (uint8_t)byte;
+    /* Positions first become flags of a byte each, so that no store waits for the one before. */
+    enum { WINDOW = 4096 };
+    for (size_t i = 0; i < n;) {
+        const uint64_t place = (positions[i] - start) / 8, first = start + 8 * place;
+        REQUIRE(place < size);
+        const size_t bytes = MIN(size - place, WINDOW / 8), before = i;
+        uint8_t flags[WINDOW];
+        memset(flags, 0, 8 * bytes);
+        for (uint64_t offset; i < n && (offset = positions[i] - first) < 8 * bytes; i++)
+            flags[offset] = 1;
+        REQUIRE(i > before);
+        for (size_t k = 0; k < bytes; k++)
+            bitmap[place + k] |= (uint8_t)(load(8, flags, k) * 0x0102040810204080 >> 56);
     }
     return 0;
 }

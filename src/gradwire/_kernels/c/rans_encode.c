@@ -16,6 +16,8 @@ typedef struct {
      */
     _Alignas(64) uint8_t planes[4][TOKENS];
     unsigned early;
+    /* Whether the tokens that occur differ in their low six bits, so that 64 cells serve. */
+    bool folded;
 #endif
 } encoder;
 
@@ -36,7 +38,8 @@ INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tabl
         }
         index = _mm512_permutexvar_epi32(deal, index);
         UNROLL for (int k = 0; k < 4; k++) bytes[k] =
-            look_up_bytes((const __m512i *)e->planes[k], index);
+            e->folded ? _mm512_permutexvar_epi8(index, _mm512_load_si512(e->planes[k]))
+                      : look_up_bytes((const __m512i *)e->planes[k], index);
         __m512i freq = _mm512_unpacklo_epi8(bytes[0], bytes[1]),
                 sum = _mm512_unpacklo_epi8(bytes[2], bytes[3]);
         _mm512_storeu_si512(cells + i, _mm512_unpacklo_epi16(freq, sum));
@@ -71,6 +74,20 @@ INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **
     return (x / freq << resolution) + x % freq + (cell >> 16);
 }
 
+/* The same with a reciprocal, which unlike a division does not wait for the state. It errs upwards
+ * by less than 2^-15 in the quotient, too little to reach the next integer. */
+INLINE uint32_t push_quickly(uint32_t x, uint32_t cell, uint64_t reciprocal, unsigned resolution,
+                             uint16_t **words) {
+    __extension__ typedef unsigned __int128 wide;
+    const uint32_t freq = cell & 0xFFFF;
+    const bool emit = x >= (uint64_t)freq << (32 - resolution);
+    (*words)[-1] = (uint16_t)x;
+    *words -= emit;
+    x >>= 16 * emit;
+    const uint32_t quotient = (uint32_t)((wide)((uint64_t)x << 16) * reciprocal >> 64);
+    return x + (cell >> 16) + quotient * ((1u << resolution) - freq);
+}
+
 /* Each rounds_* codes whole rounds of `n` symbols, given their cells. */
 INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cells, size_t n) {
     uint32_t x[MAX_LANES];
@@ -79,7 +96,9 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     for (unsigned lane = 0; lane < lanes; lane++) x[lane] = e->states[lane];
     for (size_t i = n; i; i -= lanes) {
         for (unsigned lane = lanes; lane--;) {
-            x[lane] = push(x[lane], cells[i - lanes + lane], resolution, &words);
+            const uint32_t cell = cells[i - lanes + lane];
+            const int64_t reciprocal = (int64_t)(0x1p48 / (int32_t)(cell & 0xFFFF)) + 1;
+            x[lane] = push_quickly(x[lane], cell, (uint64_t)reciprocal, resolution, &words);
         }
     }
     for (unsigned lane = 0; lane < lanes; lane++) e->states[lane] = x[lane];
@@ -223,6 +242,14 @@ KERNEL(rans_encode) {
         uint32_t cell = e.cells[table * TOKENS + (i & ((1u << e.early) - 1))];
         for (int k = 0; k < 4; k++) e.planes[k][i] = (uint8_t)(cell >> 8 * k);
     }
+    uint64_t taken = 0;
+    e.folded = c.tables == 1 && n >= CHUNK;
+    for (unsigned t = 0; e.folded && t < TOKENS; t++) {
+        e.folded = !freq[t] || !(taken >> t % 64 & 1);
+        taken |= (uint64_t)(freq[t] != 0) << t % 64;
+    }
+    for (unsigned t = 64; e.folded && t < TOKENS; t++)
+        for (int k = 0; freq[t] && k < 4; k++) e.planes[k][t % 64] = e.planes[k][t];
 #endif
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {

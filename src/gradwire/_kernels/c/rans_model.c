@@ -59,13 +59,27 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
     n -= n % 64;
     for (size_t from = 0; from < n; from += RUN) {
         UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_setzero_si512();
+        uint64_t rare[RUN / 64 + 1];
+        uint16_t starts[RUN / 64 + 1];
+        size_t pending = 0;
         for (size_t i = from; i < MIN(from + RUN, n); i += 64) {
             const __m512i x = _mm512_loadu_si512(tokens + i);
             UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_mask_sub_epi8(
                 sums[k], _mm512_cmpeq_epi8_mask(x, common[k]), sums[k], _mm512_set1_epi8(-1));
-            for (uint64_t rare = ~_mm512_movepi8_mask(look_up_bytes(lookup, x)); rare;
-                 rare &= rare - 1)
-                counts[tokens[i + (size_t)__builtin_ctzll(rare)]]++;
+            const uint64_t others = ~_mm512_movepi8_mask(look_up_bytes(lookup, x));
+            rare[pending] = others, starts[pending] = (uint16_t)(i - from);
+            pending += others != 0;
+        }
+        /* A round takes one rare token from each vector that has any left, with no branch to miss.
+         */
+        for (size_t left; pending; pending = left) {
+            left = 0;
+            for (size_t k = 0; k < pending; k++) {
+                const uint64_t others = rare[k] & (rare[k] - 1);
+                counts[tokens[from + starts[k] + (size_t)__builtin_ctzll(rare[k])]]++;
+                rare[left] = others, starts[left] = starts[k];
+                left += others != 0;
+            }
         }
         UNROLL for (int k = 0; k < COMMON; k++) counts[best[k]] +=
             (uint32_t)_mm512_reduce_add_epi64(_mm512_sad_epu8(sums[k], _mm512_setzero_si512()));
@@ -110,24 +124,25 @@ KERNEL(rans_count) {
     return 0;
 }
 
-/* collisions(tokens, size) -> the ordered pairs of equal tokens in a sample of that size
+/* sampled_entropy(tokens) -> thousandths of a bit for each, going by a sample of 4,096
  * Short runs, so that the sample touches few cache lines and no stride can align with a row. */
-KERNEL(collisions) {
-    enum { RUNS = 128 };
+KERNEL(sampled_entropy) {
+    enum { RUNS = 128, RUN = 32, SAMPLE = RUNS * RUN };
     const uint8_t *tokens = a[0].data;
-    const size_t stride = bytes_of(a[0]) / RUNS, run = a[1].i / RUNS;
-    REQUIRE(a[1].i % (2 * RUNS) == 0 && a[1].i <= UINT16_MAX && run <= stride);
+    const size_t stride = bytes_of(a[0]) / RUNS;
+    REQUIRE(stride >= RUN);
     uint16_t counts[2][TOKENS] = {{0}};
     for (size_t k = 0; k < RUNS; k++, tokens += stride) {
         prefetch(tokens, 4 * stride, 1);
-        for (size_t i = 0; i < run; i += 2) counts[0][tokens[i]]++, counts[1][tokens[i + 1]]++;
+        for (size_t i = 0; i < RUN; i += 2) counts[0][tokens[i]]++, counts[1][tokens[i + 1]]++;
     }
-    int64_t pairs = 0;
+    /* A sample looks more orderly than its source, by 1 / (2 ln 2) bits for each token in it. */
+    double bits = SAMPLE * (double)gw_log2[SAMPLE];
     for (int t = 0; t < TOKENS; t++) {
-        const int64_t count = counts[0][t] + counts[1][t];
-        pairs += count * (count - 1);
+        const int count = counts[0][t] + counts[1][t];
+        bits += count ? 0.72 - count * (double)gw_log2[count] : 0;
     }
-    return pairs;
+    return (int64_t)(bits * 1000 / SAMPLE);
 }
 
 /* rans_shift(counts of one-byte tokens) -> how many low bits are not worth their table entries */

@@ -16,6 +16,23 @@ KERNEL(bucket) { return BY_REAL(a[0].item, bucket); }
 /* bucket_sums(values, factor, codes, pairs): adds value * factor, and one, to its code's pair */
 KERNEL(bucket_sums) { return BY_REAL(a[0].item, bucket_sums); }
 
+/* bucket_means(pairs, unit, table): each sum over its count, times the unit, saturating */
+KERNEL(bucket_means) { return BY_REAL(a[2].item, bucket_means); }
+
+/* even_edges(mean, deviation, deviations in a bin, unit, float64 edges): one bin has the mean at
+ * its centre */
+KERNEL(even_edges) {
+    REQUIRE(a[4].item == 8);
+    double *edges = a[4].data;
+    const double lowest = 0.5 - (double)((a[4].n + 1) / 2);
+    for (size_t i = 0; i < a[4].n; i++)
+        edges[i] = (a[0].f + (lowest + (double)i) * a[1].f * a[2].f) * a[3].f;
+    return 0;
+}
+
+/* round_up(float64 edges, out): the least values at or above them, so that comparing is exact */
+KERNEL(round_up) { return BY_REAL(a[1].item, round_up); }
+
 /* two_levels(values, group, stochastic + 2 * tables are given, key, tables, codes)
  * Rounds to the least or the greatest value of each group. */
 KERNEL(two_levels) { return BY_REAL(a[0].item, two_levels); }
@@ -127,6 +144,31 @@ static int64_t R(bucket_sums)(const gw_arg *a) {
         REQUIRE(code < size);
         pairs[2 * code] += (double)x[i] * a[1].f;
         pairs[2 * code + 1] += 1;
+    }
+    return 0;
+}
+
+INLINE real R(saturated)(double x) {
+    return (real)MAX(MIN(x, (double)REAL_MAX), -(double)REAL_MAX);
+}
+
+static int64_t R(bucket_means)(const gw_arg *a) {
+    REQUIRE(a[0].item == 8 && a[0].n == 2 * a[2].n);
+    const double *pairs = a[0].data;
+    real *table = a[2].data;
+    for (size_t i = 0; i < a[2].n; i++)
+        table[i] = R(saturated)(pairs[2 * i] / MAX(pairs[2 * i + 1], 1) * a[1].f);
+    return 0;
+}
+
+static int64_t R(round_up)(const gw_arg *a) {
+    REQUIRE(a[0].item == 8 && a[0].n == a[1].n);
+    const double *edges = a[0].data;
+    real *out = a[1].data;
+    for (size_t i = 0; i < a[0].n; i++) {
+        const real nearest = R(saturated)(edges[i]);
+        const word next = nearest < 0 ? R(bits)(nearest) - 1 : (word)R(key)(nearest) + 1;
+        out[i] = nearest < edges[i] ? R(from_bits)(next) : nearest;
     }
     return 0;
 }
