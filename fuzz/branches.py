@@ -25,7 +25,7 @@ ENCODER_SIDE = {
     "wire/records.py": ("seal", "ChainWriter"),
     "coders/byte_coded.py": ("write_byte_coded",),
     "coders/packed.py": ("pack",),
-    "coders/rans.py": ("RansPlan", "count_tokens", "_lanes"),
+    "coders/rans.py": ("RansPlan", "_lanes"),
     "coders/rice.py": ("RicePlan",),
     "coders/streams.py": ("write_stream", "_smallest", "_looks_uniform"),
     "values/affine.py": ("AffineBlock.write",),

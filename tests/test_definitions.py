@@ -88,6 +88,37 @@ def test_topk_of_tiles(shape):
             assert_same(through(given, f"topk(k={k}, tile={tile})"), expected)
 
 
+@each("dtype", [F64, F32, BF16])
+def test_topk_of_tiles_whose_largest_values_cluster(dtype):
+    x = normal((130, 200))
+    by_row, by_column = np.exp(3 * normal((130, 1), seed=1)), np.exp(3 * normal(200, seed=2))
+    for matrix in (x * by_row, x * by_column, x * (x > 2.5), np.round(x), np.ones_like(x)):
+        given = matrix.astype(dtype)
+        for k in (1, 64, 300, 4096):
+            expected = keep_largest_of_tiles(given, k, 64, 64)
+            assert_same(through(given, f"topk(k={k}, tile=64)"), expected)
+
+
+@each("threads", [1, 3])
+def test_topk_of_tiles_over_several_bands(threads):
+    x = normal((2100, 520))
+    expected = keep_largest_of_tiles(x, 9, 100, 100)
+    assert_same(through(x, "topk(k=9, tile=100)", threads=threads), expected)
+
+
+def test_a_threshold_that_most_of_a_long_tensor_passes():
+    x = normal(1_400_000)
+    assert_same(through(x, "threshold(value=0.1)"), np.where(np.abs(x) >= 0.1, x, 0))
+
+
+@each("period", [1, 2, 3])
+def test_dense_positions_take_about_the_smaller_encoding(period):
+    chosen = np.cumsum(np.random.default_rng(0).integers(period, period + 2, 100_000))
+    x = gw.Sparse(chosen, np.ones(chosen.size, np.uint8), (int(chosen[-1]) + 1,))
+    auto, *named = (len(gw.encode(x, f"index({name})")) for name in ("auto", "delta", "bitmap"))
+    assert auto <= 1.03 * min(named)
+
+
 @each("dtype", WIDE_AND_NARROW)
 def test_threshold(dtype):
     x = (np.round(normal(400_000) * 8) / 8).astype(dtype)
@@ -265,6 +296,25 @@ def test_demo_keeps_the_largest_dct_coefficients_of_each_tile(dtype, shape):
     kept = keep_largest_of_tiles(dct_of_tiles(x.reshape(shape[0], -1), 64), 32, 64, 64)
     expected = dct_of_tiles(kept, 64, inverse=True).reshape(shape)
     np.testing.assert_allclose(through(x, "demo"), expected, atol=100 * np.finfo(dtype).eps)
+
+
+@each("dtype", [F64, F32])
+@each("tile", [8, 16, 32, 64])
+@each("shape", [(128, 192), (150, 70), (64, 5), (3, 130)])
+def test_the_dct_is_exact_to_rounding(dtype, tile, shape):
+    x = normal(shape, dtype)
+    error = through(x, f"dct(tile={tile})") - x
+    assert np.sqrt(np.mean(error**2)) < 8 * np.finfo(dtype).eps
+
+
+@each("place", [(0, 0), (70, 127), (5, 129), (129, 3)])
+def test_the_dct_checks_the_range_of_whole_and_ragged_tiles(place):
+    x = normal((130, 131))
+    x[place] = 1e38
+    assert_same(through(x, "dct"), x)
+    x[place] = np.nan
+    with pytest.raises(gw.NonFiniteError):
+        gw.encode(x, "demo")
 
 
 def test_rotate_is_random_signs_and_a_hadamard_transform():

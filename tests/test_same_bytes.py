@@ -77,6 +77,20 @@ def test_every_code_width(coder):
     assert_all_agree(lambda threads: both_ways([LONG[:80]] * 16, rules, threads))
 
 
+@each("tile", [16, 32, 64])
+def test_every_fast_dct(tile):
+    tensors = [gradient(131, 257, dtype) for dtype in (F32, F64)]
+    assert_all_agree(lambda threads: both_ways(tensors, f"dct(tile={tile})", threads))
+
+
+@each("apart", [63, 64, 128])
+def test_common_and_rare_bytes_whose_low_bits_may_agree(apart):
+    rng = np.random.default_rng(0)
+    x = (rng.geometric(0.25, 50_001).clip(0, 40) + apart * (rng.random(50_001) < 0.02)).astype("u1")
+    assert_same(gw.decode(gw.encode(x)), x)
+    assert_all_agree(lambda threads: both_ways([x], "lossless", threads))
+
+
 def test_every_dtype_exactly_and_as_a_difference():
     tensors = [any_bits(70_001, dtype) for dtype in DTYPES]
     tensors += [LONG.astype(dtype) for dtype in FLOATS] + [LONG * (LONG > 1)]

@@ -16,11 +16,6 @@ TOKENS = 256
 MAX_TABLES = 32
 MAX_RESOLUTION = 12
 
-# The vector encoder needs this resolution, and a stream long enough for it can afford the table.
-_VECTOR_RESOLUTION = 10
-# Past this many symbols a full table of bytes costs too little to be worth coarsening.
-_LONG = 1 << 15
-
 
 class Contexts(NamedTuple):
     """A symbol's table is its row's class plus its column's, less `floor`."""
@@ -34,16 +29,10 @@ class Contexts(NamedTuple):
 NO_CONTEXTS = Contexts(NOTHING, NOTHING, 1, 0)
 
 
-def count_tokens(tokens: Array, contexts: Contexts = NO_CONTEXTS) -> Array:
-    """How often each token comes, for one table after another."""
-    size = contexts.tables * TOKENS
-    counts = np.empty(4 * (size + 16), U32)
-    native.rans_count(tokens, *contexts, counts)
-    return counts[:size]
-
-
 def _lanes(count: int, size: int, hasty: bool) -> int:
     """Lanes buy speed at three bytes each: 0.3% of the stream, or more if symbols are many."""
+    if size < 600:
+        return 1
     wanted = min(max(size >> 10, min(count >> 10, size // (300 if hasty else 700)), 1), 128)
     return 1 << (wanted.bit_length() - 1)
 
@@ -60,26 +49,16 @@ class RansPlan:
         hasty: bool = False,
     ) -> None:
         self._symbols, self._width, self._contexts = symbols, width, contexts
-        count = symbols.size
-        if decaying:
-            # Finer tokens lengthen the table, but leave fewer symbols to the slower extra bits.
-            mantissa = min(2 + (count >= 1 << 11) + (count >= _LONG), 4)
-            while (width - mantissa + 1) << mantissa > TOKENS:
-                mantissa -= 1
-            counts = self._tokenize(mantissa, 0)
-        else:
-            counts = self._tokenize(7, max(width - 8, 0))
-            coarser = native.rans_shift(counts) if count < _LONG else 0
-            if 0 < coarser <= width - self._shift:
-                counts = self._tokenize(7, self._shift + coarser)
-        self._frequencies = np.empty(contexts.tables * TOKENS, U16)
-        self._resolutions = np.empty(contexts.tables, U8)
-        least = _VECTOR_RESOLUTION if count >= 1 << 13 else 0
-        fitted = self._frequencies, self._resolutions
-        bits = native.rans_fit(counts, self._mantissa, self._shift, least, MAX_RESOLUTION, *fitted)
-        self._bits = bits
+        count, tables = symbols.size, contexts.tables
+        tokens, counts = np.empty(count, U8), np.empty(4 * (tables * TOKENS + 16), U32)
+        fitted = np.empty(tables * TOKENS, U16), np.empty(tables, U8)
+        found = native.rans_plan(symbols, width, decaying, *contexts, tokens, *fitted, counts)
+        self._frequencies, self._resolutions = fitted
+        self._tokens = tokens if found >> 12 & 1 else symbols
+        self._shift, self._mantissa = found >> 4 & 0xFF, found & 0xF
+        self._bits = bits = found >> 16
         self._lanes = _lanes(count, bits >> 3, hasty)
-        self._constant = bits < 64 and contexts.tables == 1 and np.count_nonzero(counts) == 1
+        self._constant = bits < 64 and tables == 1 and np.count_nonzero(counts[:TOKENS]) == 1
         self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
 
     def hurry(self) -> None:
@@ -91,14 +70,6 @@ class RansPlan:
     def table_entries(self) -> int:
         """Tokens that occur, and four more for each table's fixed fields."""
         return int(np.count_nonzero(self._frequencies)) + 4 * self._resolutions.size
-
-    def _tokenize(self, mantissa: int, shift: int) -> Array:
-        self._mantissa, self._shift = mantissa, shift
-        self._tokens = self._symbols
-        if self._symbols.itemsize > 1 or shift or self._width > mantissa + 1:
-            self._tokens = np.empty(self._symbols.size, U8)
-            native.rans_tokenize(self._symbols, self._width, mantissa, shift, self._tokens)
-        return count_tokens(self._tokens, self._contexts)
 
     def write(self, context_fields: list[Buffer] | None = None) -> list[Buffer]:
         fitted = self._frequencies, self._resolutions

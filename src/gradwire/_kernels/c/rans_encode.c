@@ -74,20 +74,6 @@ INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **
     return (x / freq << resolution) + x % freq + (cell >> 16);
 }
 
-/* The same with a reciprocal, which unlike a division does not wait for the state. It errs upwards
- * by less than 2^-15 in the quotient, too little to reach the next integer. */
-INLINE uint32_t push_quickly(uint32_t x, uint32_t cell, uint64_t reciprocal, unsigned resolution,
-                             uint16_t **words) {
-    __extension__ typedef unsigned __int128 wide;
-    const uint32_t freq = cell & 0xFFFF;
-    const bool emit = x >= (uint64_t)freq << (32 - resolution);
-    (*words)[-1] = (uint16_t)x;
-    *words -= emit;
-    x >>= 16 * emit;
-    const uint32_t quotient = (uint32_t)((wide)((uint64_t)x << 16) * reciprocal >> 64);
-    return x + (cell >> 16) + quotient * ((1u << resolution) - freq);
-}
-
 /* Each rounds_* codes whole rounds of `n` symbols, given their cells. */
 INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cells, size_t n) {
     uint32_t x[MAX_LANES];
@@ -96,9 +82,7 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     for (unsigned lane = 0; lane < lanes; lane++) x[lane] = e->states[lane];
     for (size_t i = n; i; i -= lanes) {
         for (unsigned lane = lanes; lane--;) {
-            const uint32_t cell = cells[i - lanes + lane];
-            const int64_t reciprocal = (int64_t)(0x1p48 / (int32_t)(cell & 0xFFFF)) + 1;
-            x[lane] = push_quickly(x[lane], cell, (uint64_t)reciprocal, resolution, &words);
+            x[lane] = push(x[lane], cells[i - lanes + lane], resolution, &words);
         }
     }
     for (unsigned lane = 0; lane < lanes; lane++) e->states[lane] = x[lane];

@@ -2,7 +2,12 @@
 #include "rans.h"
 
 /* Equal neighbours would wait on each other's store, so four sets of counters take turns. */
-enum { SETS = 4 };
+enum { SETS = 4, SET_PADDING = 16 };
+/* Past this many symbols a full table of bytes costs too little to be worth coarsening. */
+enum { LONG = 1 << 15 };
+/* The vector encoder needs this resolution, and a stream long enough for it can afford the table.
+ */
+enum { VECTOR_RESOLUTION = 10, VECTOR_FROM = 1 << 13 };
 
 INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width, token_form form,
                         uint8_t *restrict tokens) {
@@ -24,13 +29,6 @@ INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width,
         tokens[i] = (uint8_t)(v < 1 << m ? (uint32_t)v : (bits >> (23 - m)) - ((126 + m) << m));
     }
     return 0;
-}
-
-/* rans_tokenize(symbols, width, mantissa, shift, tokens) */
-KERNEL(rans_tokenize) {
-    REQUIRE(a[1].i <= 64 && a[2].i <= 7 && a[3].i <= MIN(a[1].i, 63) && bytes_of(a[4]) == a[0].n);
-    token_form form = {(unsigned)a[2].i, (unsigned)a[3].i};
-    return BY_SIZE(a[0].item, tokenize, a[0].data, a[0].n, (unsigned)a[1].i, form, a[4].data);
 }
 
 #if defined(GW_AVX512)
@@ -88,17 +86,10 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
 }
 #endif
 
-/* rans_count(tokens, row classes, column classes, tables, floor, counts)
- * `counts` has room for SETS sets of tables; the first set is the result. */
-KERNEL(rans_count) {
-    const uint8_t *tokens = a[0].data;
-    uint32_t *counts = a[5].data;
-    size_t n = bytes_of(a[0]);
-    contexts c;
-    REQUIRE(read_contexts(a + 1, n, &c) && a[5].item == 4);
+/* `counts` has room for SETS sets of tables; the first set is the result. */
+static void count(const uint8_t *tokens, size_t n, contexts c, uint32_t *counts) {
     /* The odd stride keeps the sets out of each other's cache sets. */
-    size_t size = (size_t)c.tables * TOKENS, stride = size + 16;
-    REQUIRE(a[5].n >= SETS * stride);
+    size_t size = (size_t)c.tables * TOKENS, stride = size + SET_PADDING;
     memset(counts, 0, SETS * stride * sizeof *counts);
     uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
     size_t i = 0;
@@ -121,7 +112,6 @@ KERNEL(rans_count) {
         for (; j < run; j++) counts[cells[j]]++;
     }
     for (size_t k = 0; k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
-    return 0;
 }
 
 /* sampled_entropy(tokens) -> thousandths of a bit for each, going by a sample of 4,096
@@ -145,11 +135,10 @@ KERNEL(sampled_entropy) {
     return (int64_t)(bits * 1000 / SAMPLE);
 }
 
-/* rans_shift(counts of one-byte tokens) -> how many low bits are not worth their table entries */
-KERNEL(rans_shift) {
-    REQUIRE(a[0].item == 4 && a[0].n >= TOKENS);
+/* How many low bits of one-byte tokens are not worth their table entries. */
+static unsigned coarsening(const uint32_t *given) {
     uint32_t counts[TOKENS], total = 0;
-    memcpy(counts, a[0].data, sizeof counts);
+    memcpy(counts, given, sizeof counts);
     for (int t = 0; t < TOKENS; t++) total += counts[t];
     int best = 0;
     float least = 0;
@@ -167,7 +156,7 @@ KERNEL(rans_shift) {
         if (!shift || bits < least) best = shift, least = bits;
         for (int t = 0; t < size / 2; t++) counts[t] = counts[2 * t] + counts[2 * t + 1];
     }
-    return best;
+    return (unsigned)best;
 }
 
 typedef struct {
@@ -216,20 +205,14 @@ static double cost(const histogram *h, unsigned resolution, const uint16_t *freq
     return bits;
 }
 
-/* rans_fit(counts, mantissa, shift, least resolution, most resolution, frequencies, resolutions)
- *   -> bits for the tables, tokens and extra bits. At least one table has the least resolution. */
-KERNEL(rans_fit) {
-    size_t tables = bytes_of(a[6]);
-    REQUIRE(a[0].item == 4 && a[0].n >= tables * TOKENS && a[1].i <= 7 && a[2].i <= 64);
-    REQUIRE(a[3].i <= a[4].i && a[4].i >= 8 && a[4].i <= MAX_RESOLUTION);
-    REQUIRE(a[5].item == 2 && a[5].n == tables * TOKENS);
-    token_form form = {(unsigned)a[1].i, (unsigned)a[2].i};
-    uint8_t *resolutions = a[6].data;
+/* Gives bits for the tables, tokens and extra bits. At least one table has resolution `wanted`. */
+static int64_t fit(const uint32_t *counts, size_t tables, token_form form, unsigned wanted,
+                   uint16_t *frequencies, uint8_t *resolutions) {
     unsigned reached = 0;
     double total = 0;
     for (size_t table = 0; table < tables; table++) {
-        uint16_t *freq = (uint16_t *)a[5].data + table * TOKENS, trial[TOKENS] = {0};
-        histogram h = {(const uint32_t *)a[0].data + table * TOKENS, TOKENS, 0, 0, 0};
+        uint16_t *freq = frequencies + table * TOKENS, trial[TOKENS] = {0};
+        histogram h = {counts + table * TOKENS, TOKENS, 0, 0, 0};
         for (int t = 0; t < TOKENS; t++) {
             if (!h.counts[t]) continue;
             h.first = MIN(h.first, t);
@@ -238,7 +221,7 @@ KERNEL(rans_fit) {
             h.total += h.counts[t];
             total += (double)h.counts[t] * token_extra(form, (unsigned)t);
         }
-        unsigned lowest = table + 1 == tables && reached < a[3].i ? (unsigned)a[3].i : 0;
+        unsigned lowest = table + 1 == tables && reached < wanted ? wanted : 0;
         double least = 20;
         if (h.present <= 1) {
             resolutions[table] = (uint8_t)lowest;
@@ -246,7 +229,7 @@ KERNEL(rans_fit) {
             memcpy(freq, trial, sizeof trial);
         } else {
             lowest = MAX(lowest, bitlen((unsigned)h.present - 1));
-            unsigned highest = MAX(lowest, MIN((unsigned)a[4].i, bitlen(h.total) - 1));
+            unsigned highest = MAX(lowest, MIN((unsigned)MAX_RESOLUTION, bitlen(h.total) - 1));
             for (unsigned resolution = highest; resolution >= lowest; resolution--) {
                 normalize(&h, resolution, trial);
                 double bits = cost(&h, resolution, trial);
@@ -260,4 +243,38 @@ KERNEL(rans_fit) {
         total += least;
     }
     return (int64_t)total + 1;
+}
+
+/* rans_plan(symbols, width, whether small symbols are the common ones, row classes, column classes,
+ *           tables, floor, tokens, frequencies, resolutions, scratch)
+ *   -> bits << 16 | whether `tokens` was filled << 12 | shift << 4 | mantissa
+ * Symbols that are their own tokens are not copied. */
+KERNEL(rans_plan) {
+    const size_t n = a[0].n;
+    const unsigned width = (unsigned)a[1].i;
+    contexts c;
+    REQUIRE(read_contexts(a + 3, n, &c) && a[1].i <= 64 && bytes_of(a[7]) == n);
+    REQUIRE(a[8].item == 2 && a[8].n == a[5].i * TOKENS && bytes_of(a[9]) == a[5].i);
+    token_form form = {7, MAX(width, 8) - 8};
+    if (a[2].i) {
+        /* Finer tokens lengthen the table, but leave fewer symbols to the slower extra bits. */
+        form = (token_form){2u + (n >= 1 << 11) + (n >= LONG), 0};
+        while (((int)width - (int)form.mantissa + 1) * (1 << form.mantissa) > TOKENS)
+            form.mantissa--;
+    }
+    REQUIRE(a[10].item == 4 && a[10].n >= SETS * (a[5].i * TOKENS + SET_PADDING));
+    uint32_t *counts = a[10].data;
+    bool copied;
+    for (bool settled = a[2].i || n >= LONG;; settled = true) {
+        copied = a[0].item > 1 || form.shift || width > form.mantissa + 1;
+        if (copied) REQUIRE(!BY_SIZE(a[0].item, tokenize, a[0].data, n, width, form, a[7].data));
+        count(copied ? a[7].data : a[0].data, n, c, counts);
+        const unsigned coarser = settled ? 0 : coarsening(counts);
+        if (!coarser || coarser > width - form.shift) break;
+        form.shift += coarser;
+        REQUIRE(form.shift < 64);
+    }
+    const unsigned wanted = n >= VECTOR_FROM ? VECTOR_RESOLUTION : 0;
+    const int64_t bits = fit(counts, a[5].i, form, wanted, a[8].data, a[9].data);
+    return bits << 16 | copied << 12 | form.shift << 4 | form.mantissa;
 }

@@ -28,22 +28,25 @@ KERNEL(largest_of_tiles) { return BY_REAL(a[0].item, largest_of_tiles); }
 
 #else
 
-/* Lists `first` plus the offset of each of n values whose key is at least `least`. Meanwhile it
- * fetches as many values from the address `next`. */
-INLINE size_t R(offsets)(const real *x, size_t n, sword least, uintptr_t next, uint32_t first,
-                         uint32_t *offsets) {
-    size_t count = 0, i = 0;
+/* Copies out those of n values whose key is at least `least`, each with `first` plus its offset.
+ * Meanwhile it fetches as many values from the address `next`. */
+INLINE size_t R(sift)(const real *x, size_t n, sword least, uintptr_t next, uint32_t first,
+                      uint32_t *offsets, real *restrict kept) {
+    size_t count = 0, copied = 0, i = 0;
 #if defined(GW_AVX512)
     __m512i places = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     places = _mm512_add_epi32(places, _mm512_set1_epi32((int)first));
     for (; sizeof(real) == 4 && i + 16 <= n; i += 16) {
         prefetch((const void *)next, i * sizeof(real), 1);
-        __m512i keys = _mm512_and_si512(_mm512_loadu_si512(x + i), _mm512_set1_epi32(0x7FFFFFFF));
+        __m512i values = _mm512_loadu_si512(x + i);
+        __m512i keys = _mm512_and_si512(values, _mm512_set1_epi32(0x7FFFFFFF));
         __mmask16 mask = _mm512_cmpge_epi32_mask(keys, _mm512_set1_epi32((int)least));
         _mm512_storeu_si512(offsets + count, _mm512_maskz_compress_epi32(mask, places));
+        _mm512_storeu_si512(kept + count, _mm512_maskz_compress_epi32(mask, values));
         places = _mm512_add_epi32(places, _mm512_set1_epi32(16));
         count += (size_t)__builtin_popcount(mask);
     }
+    copied = count;
 #elif defined(GW_AVX2)
     for (; sizeof(real) == 4 && i + 8 <= n; i += 8) {
         prefetch((const void *)next, i * sizeof(real), 1);
@@ -72,25 +75,21 @@ INLINE size_t R(offsets)(const real *x, size_t n, sword least, uintptr_t next, u
         offsets[count] = first + (uint32_t)i;
         count += R(key)(x[i]) >= least;
     }
-    return count;
-}
-
-INLINE void R(gather)(const real *x, const uint32_t *offsets, size_t n, real *restrict out) {
-    for (size_t i = 0; i < n; i++) {
+    for (; copied < count; copied++) {
         /* The empty statement keeps compilers from using gathers, which are slower than loads. */
-        word bits = R(bits)(x[offsets[i]]);
+        word bits = R(bits)(x[offsets[copied] - first]);
         __asm__("" : "+r"(bits));
-        out[i] = R(from_bits)(bits);
+        kept[copied] = R(from_bits)(bits);
     }
+    return count;
 }
 
 /* Appends those of n <= RUN values whose key is at least `least`. */
 INLINE size_t R(collect_run)(const real *x, size_t n, sword least, uint64_t start,
                              uint64_t *restrict positions, real *restrict kept) {
     uint32_t offsets[RUN + SPARE];
-    const size_t count = R(offsets)(x, n, least, (uintptr_t)x + 8192, 0, offsets);
+    const size_t count = R(sift)(x, n, least, (uintptr_t)x + 8192, 0, offsets, kept);
     for (size_t i = 0; i < count; i++) positions[i] = start + offsets[i];
-    R(gather)(x, offsets, count, kept);
     return count;
 }
 
@@ -265,8 +264,8 @@ static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h, size_t
     const sword least = R(bounding_key)(tile, h * w, k, kept);
     size_t count = 0;
     for (size_t y = 0; y < h; y++, next += columns * sizeof(real))
-        count += R(offsets)(tile + y * w, w, least, next, (uint32_t)(y * w), offsets + count);
-    R(gather)(tile, offsets, count, kept);
+        count +=
+            R(sift)(tile + y * w, w, least, next, (uint32_t)(y * w), offsets + count, kept + count);
     for (size_t i = 0; i < count; i++) places[i] = offsets[i];
     if (count > k) R(compact)(places, kept, count, k);
     return MIN(count, k);
