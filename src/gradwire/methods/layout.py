@@ -44,7 +44,8 @@ def _gaps_look_longer(known: Array, size: int) -> bool:
     if stride < 5:
         return False
     gaps = (known[1::stride] - known[:-1:stride] - 1).astype(U32)
-    return sum(map(len, write_stream(gaps, 32, decaying=True))) * known.size >= size * gaps.size
+    sampled = sum(map(len, write_stream(gaps, 32, decaying=True)))
+    return bool(sampled * known.size >= size * gaps.size)
 
 
 def cut(

@@ -140,6 +140,9 @@ INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint32_t *ce
     const __m512i down = _mm512_set1_epi32(32 - (int)e->resolution);
     const __m512i up = _mm512_set1_epi32((int)e->resolution);
     const __m512i slots = _mm512_set1_epi32(1 << e->resolution);
+    /* Few lanes wait on their states, which an inverse need not. Its extra rounding is harmless
+     * once quotients are below 2^21. */
+    const bool by_inverse = vectors <= 4 && e->resolution > VECTOR_RESOLUTION;
     for (unsigned v = 0; v < vectors; v++) states[v] = _mm512_loadu_si512(e->states + 16 * v);
     for (size_t i = n; i; i -= 16 * vectors) {
         UNROLL for (unsigned v = vectors; v--;) {
@@ -156,11 +159,19 @@ INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint32_t *ce
             _mm256_storeu_si256((void *)(words + count - 16), _mm512_castsi512_si256(top));
             x = _mm512_mask_srli_epi32(x, emit, x, 16);
             /* Every rounding is down, so the quotient is right or one short. */
-            const int toward_zero = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
-            __m512 ratio = _mm512_div_round_ps(_mm512_cvt_roundepu32_ps(x, toward_zero),
-                                               _mm512_cvtepi32_ps(freq), toward_zero);
+            enum { TOWARD_ZERO = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC };
+            const __m512 state = _mm512_cvt_roundepu32_ps(x, TOWARD_ZERO);
+            const __m512 divisor = _mm512_cvtepi32_ps(freq);
+            __m512 ratio;
+            if (by_inverse) {
+                ratio = _mm512_div_round_ps(_mm512_set1_ps(1), divisor, TOWARD_ZERO);
+                ratio = _mm512_mul_round_ps(state, ratio, TOWARD_ZERO);
+            } else {
+                ratio = _mm512_div_round_ps(state, divisor, TOWARD_ZERO);
+            }
             __m512i q = _mm512_cvttps_epi32(ratio), gap = _mm512_sub_epi32(slots, freq);
-            __m512i r = _mm512_sub_epi32(x, _mm512_mullo_epi32(q, freq));
+            /* The remainder is below twice the frequency, so the quicker 16-bit product serves. */
+            __m512i r = _mm512_maskz_sub_epi16(0x55555555, x, _mm512_mullo_epi16(q, freq));
             x = _mm512_add_epi32(_mm512_sllv_epi32(q, up), _mm512_srli_epi32(cell, 16));
             x = _mm512_add_epi32(x, r);
             states[v] = _mm512_mask_add_epi32(x, _mm512_cmpge_epu32_mask(r, freq), x, gap);

@@ -34,7 +34,7 @@ INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width,
 #if defined(GW_AVX512)
 /* Where a few tokens are nearly all there is, as with exponents, comparing a vector with each of
  * them beats counting one at a time. Gives how many of the tokens it counted. */
-static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
+INLINE size_t count_common(const int wanted, const uint8_t *tokens, size_t n, uint32_t *counts) {
     enum { COMMON = 16, SAMPLE = 512, RUN = 64 * 255 };
     uint16_t seen[TOKENS] = {0};
     uint8_t listed[TOKENS] = {0};
@@ -42,7 +42,7 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
     unsigned covered = 0, best[COMMON];
     if (n < RUN) return 0;
     for (size_t k = 0; k < SAMPLE; k++) seen[tokens[k / 16 * (n / (SAMPLE / 16)) + k % 16]]++;
-    for (int k = 0; k < COMMON; k++) {
+    for (int k = 0; k < wanted; k++) {
         uint32_t most = 0;
         for (uint32_t t = 0; t < TOKENS; t++)
             most = MAX(most, listed[t] ? 0 : (seen[t] + 1u) << 8 | t);
@@ -56,13 +56,13 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
     memcpy(lookup, listed, sizeof lookup);
     n -= n % 64;
     for (size_t from = 0; from < n; from += RUN) {
-        UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_setzero_si512();
+        UNROLL for (int k = 0; k < wanted; k++) sums[k] = _mm512_setzero_si512();
         uint64_t rare[RUN / 64 + 1];
         uint16_t starts[RUN / 64 + 1];
         size_t pending = 0;
         for (size_t i = from; i < MIN(from + RUN, n); i += 64) {
             const __m512i x = _mm512_loadu_si512(tokens + i);
-            UNROLL for (int k = 0; k < COMMON; k++) sums[k] = _mm512_mask_sub_epi8(
+            UNROLL for (int k = 0; k < wanted; k++) sums[k] = _mm512_mask_sub_epi8(
                 sums[k], _mm512_cmpeq_epi8_mask(x, common[k]), sums[k], _mm512_set1_epi8(-1));
             const uint64_t others = ~_mm512_movepi8_mask(look_up_bytes(lookup, x));
             rare[pending] = others, starts[pending] = (uint16_t)(i - from);
@@ -79,7 +79,7 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
                 left += others != 0;
             }
         }
-        UNROLL for (int k = 0; k < COMMON; k++) counts[best[k]] +=
+        UNROLL for (int k = 0; k < wanted; k++) counts[best[k]] +=
             (uint32_t)_mm512_reduce_add_epi64(_mm512_sad_epu8(sums[k], _mm512_setzero_si512()));
     }
     return n;
@@ -87,14 +87,17 @@ static size_t count_common(const uint8_t *tokens, size_t n, uint32_t *counts) {
 #endif
 
 /* `counts` has room for SETS sets of tables; the first set is the result. */
-static void count(const uint8_t *tokens, size_t n, contexts c, uint32_t *counts) {
+static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, uint32_t *counts) {
     /* The odd stride keeps the sets out of each other's cache sets. */
     size_t size = (size_t)c.tables * TOKENS, stride = size + SET_PADDING;
     memset(counts, 0, SETS * stride * sizeof *counts);
     uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
     size_t i = 0;
 #if defined(GW_AVX512)
-    if (c.tables == 1) i = count_common(tokens, n, counts);
+    if (c.tables == 1 && width <= 2) i = count_common(4, tokens, n, counts);
+    if (c.tables == 1 && width > 2) i = count_common(16, tokens, n, counts);
+#else
+    (void)width;
 #endif
     for (; c.tables == 1 && i + 8 <= n; i += 8) {
         UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][tokens[i + k]]++;
@@ -268,7 +271,7 @@ KERNEL(rans_plan) {
     for (bool settled = a[2].i || n >= LONG;; settled = true) {
         copied = a[0].item > 1 || form.shift || width > form.mantissa + 1;
         if (copied) REQUIRE(!BY_SIZE(a[0].item, tokenize, a[0].data, n, width, form, a[7].data));
-        count(copied ? a[7].data : a[0].data, n, c, counts);
+        count(copied ? a[7].data : a[0].data, n, width, c, counts);
         const unsigned coarser = settled ? 0 : coarsening(counts);
         if (!coarser || coarser > width - form.shift) break;
         form.shift += coarser;

@@ -90,9 +90,9 @@ INLINE void R(bucket_few)(int count, const real *restrict x, size_t n, const rea
     for (size_t from = 0; from < n; from += 256) {
         prefetch(x + from, 8192, 256 * sizeof(real));
         for (size_t i = from, end = MIN(from + 256, n); i < end; i++) {
-            uint8_t code = 0;
+            sword code = 0;
             UNROLL for (int k = 0; k < count; k++) code += x[i] >= edges[k];
-            codes[i] = code;
+            codes[i] = (uint8_t)code;
         }
     }
 }
