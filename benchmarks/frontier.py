@@ -1,6 +1,7 @@
 """gradwire beside the peers: a table, a check that no peer wins on both counts, and the plot."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
@@ -51,11 +52,19 @@ def _available(name: str) -> list[Peer]:
     return [peer for peer in peers if not peer.missing()]
 
 
+@cache
+def _measured(name: str) -> list[tuple[Peer, Measurement]]:
+    return [(peer, measure(peer, load(name), 2)) for peer in _available(name)]
+
+
 def print_peers(sets: list[Tensors]) -> None:
-    columns = [[*_OURS, *_available(name)] for name in SETS]
+    columns = [
+        [*((ours, measure(ours, x, 5)) for ours in _OURS), *_measured(name)]
+        for name, x in zip(SETS, sets, strict=True)
+    ]
     rows = []
-    for codecs in zip(*columns, strict=True):
-        found = [measure(codec, x, 3) for codec, x in zip(codecs, sets, strict=True)]
+    for line in zip(*columns, strict=True):
+        codecs, found = zip(*line, strict=True)
         row = [codecs[0].name.split(" (")[0]]
         for field, style in (
             ("bits", ".3g"),
@@ -69,26 +78,23 @@ def print_peers(sets: list[Tensors]) -> None:
     print_table(["codec", "bits a value", "error", "encode MB/s", "decode MB/s"], rows)
 
 
-def _answers(peer: Peer, theirs: Measurement) -> list[Gradwire]:
-    """gradwire's smallest and fastest ways to the peer's error, or to less."""
+def _answer(peer: Peer, theirs: Measurement) -> Gradwire:
+    """gradwire's quickest way to the peer's error."""
     if theirs.error == 0:
-        return [Gradwire("lossless", ml_dtypes.bfloat16 if "bfloat16" in peer.name else np.float32)]
-    return [Gradwire(f"budget(error={theirs.error}, effort=0)")]
+        return Gradwire("lossless", ml_dtypes.bfloat16 if "bfloat16" in peer.name else np.float32)
+    return Gradwire(f"budget(error={theirs.error}, effort=0)")
 
 
 def dominance(sets: list[Tensors]) -> Iterator[Row]:
     counts = []
     for name, x in zip(SETS, sets, strict=True):
         beaten = 0
-        for peer in _available(name):
+        for peer, theirs in _measured(name):
             if peer.is_limit:
                 continue
-            theirs = measure(peer, x, 1)
-            beaten += all(
-                theirs.bits < ours.bits
-                and (theirs.encode_mb_s > ours.encode_mb_s or theirs.decode_mb_s > ours.decode_mb_s)
-                for ours in (measure(codec, x, 2) for codec in _answers(peer, theirs))
-            )
+            ours = measure(_answer(peer, theirs), x, 2)
+            faster = theirs.encode_mb_s > ours.encode_mb_s or theirs.decode_mb_s > ours.decode_mb_s
+            beaten += theirs.bits < ours.bits and faster
         counts.append(beaten)
     yield Row("peers that are both smaller and faster at the same error", "<= 0", counts)
 

@@ -44,7 +44,8 @@ def simulations(sets: list[Tensors]) -> Iterator[Row]:
 
     from benchmarks.simulations import SIMULATIONS
 
-    for codec, simulate in SIMULATIONS.items():
+    plain = {"cast(dtype=bfloat16) + coder(none)": SIMULATIONS["cast(dtype=bfloat16)"]}
+    for codec, simulate in (SIMULATIONS | plain).items():
         ratios = []
         for x in sets:
             tensors = [torch.from_numpy(tensor) for tensor in x.values()]

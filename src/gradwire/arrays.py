@@ -121,7 +121,7 @@ def _read_sparse(indices: Any, values: Any, shape: tuple[int, ...]) -> Source:
     for extreme in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not 0 <= extreme < size:
             raise InputError(f"the index {extreme} is outside a tensor of {size} values")
-    positions, values = np.require(indices, I64, "CA"), _flat(values, dtype)
+    positions, values = np.require(indices, I64, ["C", "A"]), _flat(values, dtype)
     if (positions[1:] <= positions[:-1]).any():
         order = np.argsort(positions)
         positions, values = positions[order], values[order]

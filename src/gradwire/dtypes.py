@@ -43,8 +43,9 @@ class _LateDType(DType):
             raise AttributeError(attribute)
         import ml_dtypes
 
-        self.numpy = np.dtype(getattr(ml_dtypes, self.name))
-        return self.numpy
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        self.numpy = found
+        return found
 
 
 class _ByNumpy(dict[np.dtype[Any], DType]):

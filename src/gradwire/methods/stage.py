@@ -69,7 +69,8 @@ class Stage:
         if value is not None:
             if isinstance(value, bool) or not isinstance(value, Real) or not allowed(value):
                 raise self._wrong(option, what)
-            object.__setattr__(self, option, float(value) if abs(value) < 1e308 else np.inf)
+            # An integer can be too large for a float.
+            object.__setattr__(self, option, float(value) if value < 1e308 else np.inf)
 
     def _fraction(self, option: str) -> None:
         self._number(option, lambda value: 0 < value <= 1, "above 0 and at most 1")
