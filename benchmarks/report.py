@@ -69,10 +69,6 @@ def print_rows(title: str, rows: Iterable[Row]) -> None:
 
 
 def _figure(value: float) -> str:
-    return (
-        f"{value:.0f}"
-        if abs(value) >= 100
-        else f"{value:.4g}"
-        if 0.99 < value < 1.02
-        else f"{value:.3g}"
-    )
+    if 0.99 < value < 1.02:
+        return f"{value:.5g}"
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -30,10 +30,10 @@ NO_CONTEXTS = Contexts(NOTHING, NOTHING, 1, 0)
 
 
 def _lanes(count: int, size: int, hasty: bool) -> int:
-    """Lanes buy speed at three bytes each: 0.3% of the stream, or more if symbols are many."""
+    """Lanes buy speed at three bytes each: 0.3% of the stream, or up to 1% in haste."""
     if size < 600:
         return 1
-    wanted = min(max(size >> 10, min(count >> 10, size // (300 if hasty else 700)), 1), 128)
+    wanted = min(max(size // 960, min(count >> 10, size // 300) if hasty else 1), 128)
     return 1 << (wanted.bit_length() - 1)
 
 
