@@ -33,7 +33,7 @@ def _lanes(count: int, size: int, hasty: bool) -> int:
     """Lanes buy speed at three bytes each: 0.3% of the stream, or up to 1% in haste."""
     if size < 600:
         return 1
-    wanted = min(max(size // 960, min(count >> 10, size // 300) if hasty else 1), 128)
+    wanted = min(max(size // 1000, min(count >> 10, size // 300) if hasty else 0, 1), 128)
     return 1 << (wanted.bit_length() - 1)
 
 
