@@ -132,6 +132,19 @@ def test_bfloat16_trains(rank, size, strategy):
 
 
 @on_ranks(2)
+def test_a_rule_sees_the_parameter_not_its_name_on_the_wire(rank, size):
+    seen = set()
+
+    def rule(name, shape, dtype):
+        seen.add((name, shape, dtype.name))
+        return TOPK
+
+    model, _ = wrap(nn.Linear(2, 3, bias=False).bfloat16(), rule)
+    backward(model, torch.ones(2).bfloat16())
+    assert seen == {("weight", (3, 2), "bfloat16")}
+
+
+@on_ranks(2)
 def test_no_sync_sends_the_accumulated_gradient_once(rank, size):
     model, state = wrap(mlp(), "lossless")
     plain, (x, y) = DistributedDataParallel(copy.deepcopy(model.module)), torch.randn(2, 4, 160)

@@ -71,7 +71,11 @@ class HookState(Peer):
         self._parcels = _parcels(self._parameters, model.bucket_bytes_cap)
         self._sender = ThreadPoolExecutor(1, "gradwire-ddp")
         self._step: _Step | None = None
-        self._sparse: set[str] = set()
+        self._sparse = {
+            self._keys.get(id(module.weight))
+            for module in model.modules()
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+        }
 
     @property
     def residuals(self) -> dict[str, Tensor]:
@@ -131,8 +135,6 @@ class HookState(Peer):
         views = [buffer] if buffer.is_sparse else bucket.gradients()
         for parameter, view in zip(bucket.parameters(), views, strict=True):
             step.gradients[self._keys[id(parameter)]] = _in_logical_order(view, parameter)
-        if buffer.is_sparse:
-            self._sparse.add(self._keys[id(bucket.parameters()[0])])
         future: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if buffer.is_cpu else [buffer.device]
         )

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from torch import Tensor
 
@@ -43,5 +44,6 @@ def codec_for(rules: Any, name: str, tensor: Tensor) -> gw.Codec:
         if rules is None:
             raise gw.CodecError("no rule matches this tensor; a last rule for '*' would").at(name)
     elif callable(rules):
-        rules = rules(name, tuple(tensor.shape), np.dtype(str(tensor.dtype).removeprefix("torch.")))
+        kind = str(tensor.dtype).removeprefix("torch.")
+        rules = rules(name, tuple(tensor.shape), np.dtype(getattr(ml_dtypes, kind, kind)))
     return _parsed(rules) if isinstance(rules, str) else gw.Codec.of(rules)
