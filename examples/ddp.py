@@ -19,7 +19,7 @@ torch.manual_seed(1 + rank)
 
 network = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.Linear(256, 10))
 model = nn.parallel.DistributedDataParallel(network)
-state = compress_ddp(model, "budget(bits=0.5)")  # The one line that differs from plain DDP.
+state = compress_ddp(model, "budget(bits=0.5, equalize=true)")  # The one line that is new.
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 
 for step in range(61):

@@ -29,7 +29,7 @@ def _diloco(codec: str, lr: float, momentum: float, decay: float = 1.0) -> Run:
     return Run(codec, sync_every=10, outer_lr=lr, outer_momentum=momentum, decay=decay)
 
 
-# The first of each is the baseline. The rivals get at least as many bytes as `budget`.
+# The first of each is the baseline.
 DDP = {
     "dense": Run("dense"),
     f"`{EQUALIZED}`": Run(EQUALIZED),
@@ -51,7 +51,7 @@ def _table(found: dict[str, list[dict[str, Any]]]) -> None:
     for name, seeds in found.items():
         loss, sent = mean(name, "final"), mean(name, "bytes")
         spread = statistics.stdev(one["final"] for one in seeds)
-        gap = f"{loss / mean('dense', 'final') - 1:+.1%}" if name != "dense" else ""
+        gap = f"{loss / mean('dense', 'final') - 1:+.2%}" if name != "dense" else ""
         rows.append(
             (name, sent / 1e6, mean("dense", "bytes") / sent, f"{loss:.3f} ± {spread:.3f}", gap)
         )
