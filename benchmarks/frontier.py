@@ -19,7 +19,7 @@ from benchmarks.peers import (
     standard_peers,
 )
 from benchmarks.report import Gradwire, Row, Tensors
-from benchmarks.timing import print_table
+from benchmarks.timing import bits_per_value, print_table, relative_error
 
 _OURS = (
     Gradwire("budget(bits=2)"),
@@ -99,6 +99,11 @@ def dominance(sets: list[Tensors]) -> Iterator[Row]:
     yield Row("peers that are both smaller and faster at the same error", "<= 0", counts)
 
 
+def _size_and_error(codec: Peer, x: Tensors) -> tuple[float, float]:
+    payload = codec.encode(codec.prepare(x))
+    return bits_per_value(codec.size(payload), x), relative_error(x, codec.decode(payload))
+
+
 def plot(path: Path) -> None:
     import matplotlib
 
@@ -113,8 +118,8 @@ def plot(path: Path) -> None:
         x = load(name)
 
         def points(codecs: list[Peer], x: Tensors = x) -> tuple[list[float], list[float]]:
-            found = [measure(codec, x, 1) for codec in codecs]
-            return [one.bits for one in found], [one.error for one in found]
+            found = [_size_and_error(codec, x) for codec in codecs]
+            return [one[0] for one in found], [one[1] for one in found]
 
         for place, (label, codecs) in enumerate(_PLOTTED.items()):
             style = (
@@ -148,7 +153,7 @@ def plot(path: Path) -> None:
         axis.grid(alpha=0.25)
     axes[0].set_ylabel("relative squared error")
     figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False
     )
     figure.savefig(path, dpi=100)
 
