@@ -59,8 +59,9 @@ class Control:
     def run(self, allowance: float) -> list[Coded] | None:
         """The best result found within the allowance; None if there was none."""
         best, best_total = None, -1.0
-        if self._equalize:
-            # Equal errors need each tensor's forecast to be right, and not only their sum.
+        if self._equalize and not any(tensor.recalled for tensor in self._tensors):
+            # Equal errors need each tensor's forecast to be right, and not only their sum. An
+            # Encoder's last message has done this already.
             self._sweep(allowance)
         for _ in range(_SWEEPS):
             results = self._sweep(allowance)

@@ -72,7 +72,7 @@ class Tensor:
         values = widen(prepared.entries.values)
         top, self.unit, self.energy = magnitude(values, exact)
         self.empty = Coded(prepared, prepared.plan([], sparse=True), self.energy)
-        self.silent = top == 0
+        self.silent, self.recalled = top == 0, False
         self._shape = matrix_shape(prepared)
         self._subspace: Subspace | None = None
         self._spectrum: Spectrum | None = None
@@ -87,13 +87,14 @@ class Tensor:
             matrix = values.reshape(self._shape)
             self._subspace = analyse(prepared, matrix, self.unit, rank, effort.passes)
             self._spectrum = Spectrum(self._subspace, self.energy)
-            self.forecast = self._recalled() or self._spectrum.forecast(matrix, self.unit)
+            self.recalled = (remembered := self._recall()) is not None
+            self.forecast = remembered or self._spectrum.forecast(matrix, self.unit)
         else:
             self._bands = self._cut(values)
             self.forecast = Forecast.of_bands(self._bands, 0)
             self.close()
 
-    def _recalled(self) -> Forecast | None:
+    def _recall(self) -> Forecast | None:
         """The last message's forecast, which its coding corrected, moved to this one's energy."""
         warm = self.prepared.context.warm
         curves, age = warm.get("curves", ()), warm.pop("age", _FORECAST_LIFE)
