@@ -29,6 +29,16 @@ INLINE unsigned token_top(token_form form, unsigned token) {
     return token - (token_exponent(form, token) << form.mantissa);
 }
 
+/* a < b ? yes : no, without a branch: whether a word moves is as random as the data. */
+INLINE uint32_t if_below(uint32_t a, uint32_t b, uint32_t yes, uint32_t no) {
+#if defined(GW_AVX2)
+    __asm__("cmp %2, %1\n\tcmovb %3, %0" : "+r"(no) : "r"(a), "ri"(b), "r"(yes) : "cc");
+    return no;
+#else
+    return no ^ ((no ^ yes) & (0u - (a < b)));
+#endif
+}
+
 /* The lowest token that has extra bits. */
 INLINE unsigned first_with_extra(token_form form) { return form.shift ? 0 : 2u << form.mantissa; }
 
@@ -93,15 +103,17 @@ INLINE bool read_contexts(const gw_arg *a, size_t n, contexts *c) {
 /* The table of each of `n` symbols, from symbol `from` on. */
 INLINE void pick_tables(const contexts *c, size_t from, size_t n, uint8_t *restrict out) {
     size_t row = from / c->columns, column = from % c->columns;
-    const int16_t last = (int16_t)(c->tables - 1);
+    const uint8_t last = (uint8_t)(c->tables - 1);
     for (; n; row++, column = 0) {
         const uint8_t *classes = c->column_classes + column;
-        const int16_t base = (int16_t)(c->row_classes[row] - c->floor);
+        /* Clamping the column's class first keeps every step within a byte. */
+        const int base = c->row_classes[row] - c->floor;
+        const uint8_t low = (uint8_t)MAX(-base, 0), high = (uint8_t)MIN(MAX(last - base, 0), 255);
+        const uint8_t offset = (uint8_t)MIN(base, last);
         size_t run = MIN(n, c->columns - column);
         for (size_t i = 0; i < run; i++) {
-            int16_t table = (int16_t)(base + classes[i]);
-            table = MAX(table, 0);
-            out[i] = (uint8_t)MIN(table, last);
+            const uint8_t raised = MAX(classes[i], low);
+            out[i] = (uint8_t)(MIN(raised, high) + offset);
         }
         out += run;
         n -= run;

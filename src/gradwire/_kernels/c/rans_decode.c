@@ -61,11 +61,11 @@ INLINE uint32_t pop(uint32_t x, const uint32_t *cells, unsigned resolution, cons
                     uint8_t *token) {
     uint32_t cell = cells[x & ((1u << resolution) - 1)];
     *token = (uint8_t)cell;
-    x = ((cell >> 20) + 1) * (x >> resolution) + (cell >> 8 & 4095);
-    /* Arithmetic, not a branch: whether a word is needed is as random as the data. */
-    uint32_t need = x < STATE_FLOOR, next = (uint32_t)load(2, *words, 0) & (0u - need);
-    *words += 2 * need;
-    return x << 16 * need | next;
+    const uint32_t q = x >> resolution;
+    x = (cell >> 20) * q + (q + (cell >> 8 & 4095));
+    const uint32_t refilled = x << 16 | (uint32_t)load(2, *words, 0);
+    *words += 2 * (x < STATE_FLOOR);
+    return if_below(x, STATE_FLOOR, refilled, x);
 }
 
 /* Each rounds_* decodes whole rounds of `n` symbols; `tables` is NULL without contexts. */
@@ -77,7 +77,7 @@ INLINE void rounds_scalar(const unsigned lanes, decoder *d, const uint8_t *table
     const unsigned resolution = d->resolution;
     for (unsigned lane = 0; lane < lanes; lane++) x[lane] = d->states[lane];
     for (size_t i = 0; i < n; i += lanes) {
-        for (unsigned lane = 0; lane < lanes; lane++) {
+        UNROLL for (unsigned lane = 0; lane < lanes; lane++) {
             size_t start = tables ? (size_t)tables[i + lane] << resolution : 0;
             x[lane] = pop(x[lane], cells + start, resolution, &words, tokens + i + lane);
         }
@@ -86,7 +86,7 @@ INLINE void rounds_scalar(const unsigned lanes, decoder *d, const uint8_t *table
     d->words = words;
 }
 
-#if defined(GW_AVX2)
+#if defined(GW_AVX2) && !defined(GW_AVX512)
 INLINE void rounds_avx2(const unsigned vectors, decoder *d, const uint8_t *tables, size_t n,
                         uint8_t *tokens) {
     __m256i states[MAX_LANES / 8];
@@ -214,13 +214,19 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
             __m512i which =
                 _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(tables + i + 32 * p)));
             which = _mm512_maskz_permutexvar_epi8(0x5555555555555555, place_order, which);
-            __mmask32 reached = ~(__mmask32)0;
-            UNROLL for (unsigned k = 0; k < EARLY_TOKENS; k++) {
-                __m512i edge = _mm512_permutexvar_epi16(which, edges[k]);
-                high[p] = _mm512_mask_mov_epi16(high[p], reached, edge);
-                reached = _mm512_cmpge_epu16_mask(slot[p], edge);
-                low[p] = _mm512_mask_mov_epi16(low[p], reached, edge);
-                token[p] = _mm512_mask_add_epi16(token[p], reached, token[p], one);
+            /* The edges do not depend on the state, so only the choices among them wait for it. */
+            __m512i edge[EARLY_TOKENS];
+            UNROLL for (unsigned k = 0; k < EARLY_TOKENS; k++) edge[k] =
+                _mm512_permutexvar_epi16(which, edges[k]);
+            high[p] = edge[EARLY_TOKENS - 1];
+            const __mmask32 reached = _mm512_cmpge_epu16_mask(slot[p], high[p]);
+            UNROLL for (unsigned span = EARLY_TOKENS / 2; span; span /= 2) {
+                const __mmask32 above = _mm512_cmpge_epu16_mask(slot[p], edge[span - 1]);
+                low[p] = _mm512_mask_mov_epi16(low[p], above, edge[span - 1]);
+                high[p] = _mm512_mask_mov_epi16(edge[span - 1], above, high[p]);
+                token[p] = _mm512_mask_add_epi16(token[p], above, token[p], _mm512_set1_epi16((short)span));
+                UNROLL for (unsigned k = 0; k + 1 < span; k++) edge[k] =
+                    _mm512_mask_mov_epi16(edge[k], above, edge[span + k]);
             }
             if (LIKELY(!reached)) continue;
             uint16_t slots[32], owners[32];
@@ -294,8 +300,8 @@ INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens)
     if (lanes == 1) rounds_scalar(1, d, tables, n, tokens);
     if (lanes == 2) rounds_scalar(2, d, tables, n, tokens);
     if (lanes == 4) rounds_scalar(4, d, tables, n, tokens);
+    if (lanes == 8) rounds_scalar(8, d, tables, n, tokens);
 #if defined(GW_AVX512)
-    if (lanes == 8) rounds_avx2(1, d, tables, n, tokens);
     if (lanes == 16) rounds_avx512(1, d, tables, n, tokens);
     /* Where late tokens have been common, gathering wins; the search gets another try in a while.
      */
@@ -310,9 +316,9 @@ INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens)
         if (lanes == 128) search_avx512(4, d, tables, n, tokens);
     }
 #elif defined(GW_AVX2)
-    if (lanes >= 8) rounds_avx2(lanes / 8, d, tables, n, tokens);
+    if (lanes > 8) rounds_avx2(lanes / 8, d, tables, n, tokens);
 #else
-    if (lanes >= 8) rounds_scalar(lanes, d, tables, n, tokens);
+    if (lanes > 8) rounds_scalar(lanes, d, tables, n, tokens);
 #endif
 }
 

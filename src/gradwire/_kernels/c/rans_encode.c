@@ -66,12 +66,13 @@ INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tabl
 }
 
 INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **words) {
-    uint32_t freq = cell & 0xFFFF;
-    bool emit = ((uint64_t)x << resolution >> 32) >= freq;
+    const uint32_t freq = cell & 0xFFFF, most = (uint32_t)(((uint64_t)freq << 32 >> resolution) - 1);
     (*words)[-1] = (uint16_t)x;
-    *words -= emit;
-    x >>= 16 * emit;
-    return (x / freq << resolution) + x % freq + (cell >> 16);
+    *words -= most < x;
+    x = if_below(most, x, x >> 16, x);
+    __extension__ typedef unsigned __int128 wide;
+    const uint32_t q = (uint32_t)((wide)(x + 1ull) * gw_inverses[freq] >> 64);
+    return q * ((1u << resolution) - freq) + (x + (cell >> 16));
 }
 
 /* Each rounds_* codes whole rounds of `n` symbols, given their cells. */
@@ -81,7 +82,7 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     const unsigned resolution = e->resolution;
     for (unsigned lane = 0; lane < lanes; lane++) x[lane] = e->states[lane];
     for (size_t i = n; i; i -= lanes) {
-        for (unsigned lane = lanes; lane--;) {
+        UNROLL for (unsigned lane = lanes; lane--;) {
             x[lane] = push(x[lane], cells[i - lanes + lane], resolution, &words);
         }
     }
@@ -89,7 +90,7 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     e->words = words;
 }
 
-#if defined(GW_AVX2)
+#if defined(GW_AVX2) && !defined(GW_AVX512)
 INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
     __m256i states[MAX_LANES / 8];
     uint16_t *words = e->words;
@@ -193,8 +194,8 @@ INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
         return;
     }
 #endif
-#if defined(GW_AVX2)
-    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 8) {
+#if defined(GW_AVX2) && !defined(GW_AVX512)
+    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16) {
         rounds_avx2(lanes / 8, e, cells, n);
         return;
     }
@@ -202,7 +203,8 @@ INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     if (lanes == 1) rounds_scalar(1, e, cells, n);
     if (lanes == 2) rounds_scalar(2, e, cells, n);
     if (lanes == 4) rounds_scalar(4, e, cells, n);
-    if (lanes > 4) rounds_scalar(lanes, e, cells, n);
+    if (lanes == 8) rounds_scalar(8, e, cells, n);
+    if (lanes > 8) rounds_scalar(lanes, e, cells, n);
 }
 
 /* rans_encode(tokens, row classes, column classes, tables, floor, frequencies, resolutions, lanes,
@@ -226,7 +228,7 @@ KERNEL(rans_encode) {
         for (uint32_t t = 0, sum = 0; t < TOKENS; t++) {
             uint32_t f = (uint32_t)freq[table * TOKENS + t] << (e.resolution - resolutions[table]);
             /* A token that appeared after counting must not divide by zero. */
-            e.cells[table * TOKENS + t] = MAX(f & 0xFFFF, 1) | sum << 16;
+            e.cells[table * TOKENS + t] = MIN(MAX(f, 1), 1u << MAX_RESOLUTION) | sum << 16;
             sum += f;
         }
     }

@@ -86,6 +86,41 @@ INLINE size_t count_common(const int wanted, const uint8_t *tokens, size_t n, ui
 }
 #endif
 
+/* A cell is table << 8 | token. Lists those of `n` tokens, but may leave out zeros. */
+INLINE size_t list_cells(const uint8_t *tables, const uint8_t *tokens, size_t n, uint32_t *cells) {
+    size_t i = 0, listed = 0;
+#if defined(GW_AVX512)
+    for (; i + 16 <= n; i += 16) {
+        __m512i token = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(tokens + i)));
+        __m512i table = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(tables + i)));
+        __m512i cell = _mm512_or_si512(_mm512_slli_epi32(table, 8), token);
+        const __mmask16 busy = _mm512_test_epi32_mask(token, token);
+        _mm512_storeu_si512(cells + listed, _mm512_mask_compress_epi32(cell, busy, cell));
+        listed += (size_t)__builtin_popcount(busy);
+    }
+#endif
+    for (; i < n; i++) cells[listed++] = (uint32_t)tables[i] << 8 | tokens[i];
+    return listed;
+}
+
+/* The classes say how many tokens each table has, and so how many zeros go with the others. */
+static void deduce_zeros(const contexts *c, size_t n, uint32_t *counts) {
+    uint32_t rows[256] = {0}, columns[256] = {0};
+    int last = 0;
+    for (size_t y = 0; y < n / c->columns; y++) rows[c->row_classes[y]]++;
+    for (size_t x = 0; x < c->columns; x++) columns[c->column_classes[x]]++;
+    for (int k = 0; k < 256; k++) last = MAX(last, columns[k] ? k : 0);
+    for (int table = 0; table < c->tables; table++) {
+        uint32_t others = 0, *own = counts + table * TOKENS;
+        for (int t = 1; t < TOKENS; t++) others += own[t];
+        own[0] = 0 - others;
+    }
+    for (int row = 0; row < 256; row++) {
+        for (int k = 0; rows[row] && k <= last; k++)
+            counts[MIN(MAX(row + k - c->floor, 0), c->tables - 1) * TOKENS] += rows[row] * columns[k];
+    }
+}
+
 /* `counts` has room for SETS sets of tables; the first set is the result. */
 static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, uint32_t *counts) {
     /* The odd stride keeps the sets out of each other's cache sets. */
@@ -105,16 +140,16 @@ static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, u
     for (; c.tables == 1 && i < n; i++) counts[tokens[i]]++;
     for (; i < n; i += CHUNK) {
         uint8_t tables[CHUNK];
-        uint16_t cells[CHUNK];
-        size_t run = MIN(n - i, CHUNK), j = 0;
-        pick_tables(&c, i, run, tables);
-        for (size_t k = 0; k < run; k++) cells[k] = (uint16_t)(tables[k] << 8 | tokens[i + k]);
-        for (; j + 8 <= run; j += 8) {
+        uint32_t cells[CHUNK];
+        pick_tables(&c, i, MIN(n - i, CHUNK), tables);
+        size_t listed = list_cells(tables, tokens + i, MIN(n - i, CHUNK), cells), j = 0;
+        for (; j + 8 <= listed; j += 8) {
             UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][cells[j + k]]++;
         }
-        for (; j < run; j++) counts[cells[j]]++;
+        for (; j < listed; j++) counts[cells[j]]++;
     }
     for (size_t k = 0; k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
+    if (c.tables > 1) deduce_zeros(&c, n, counts);
 }
 
 /* sampled_entropy(tokens) -> thousandths of a bit for each, going by a sample of 4,096

@@ -9,6 +9,7 @@ uint8_t gw_set_bits[256][8];
 uint8_t gw_bit_ranks[256][8];
 uint8_t gw_words_to_top[256][16];
 float gw_log2[4097];
+uint64_t gw_inverses[4097];
 
 /* Multiplies a reflected polynomial by x^count. */
 static uint32_t times_x(uint32_t value, int count) {
@@ -65,5 +66,6 @@ void gw_fill_tables(void) {
     if (gw_log2[2] != 0) return;
     fill_crc();
     fill_masks();
+    for (uint64_t n = 1; n <= 4096; n++) gw_inverses[n] = UINT64_MAX / n;
     fill_log2();
 }

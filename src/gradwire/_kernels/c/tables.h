@@ -13,6 +13,7 @@ extern uint8_t gw_set_bits[256][8]; /* the places of a mask's set bits, in order
 extern uint8_t gw_bit_ranks[256][8]; /* for each place, how many set bits lie below it */
 extern uint8_t gw_words_to_top[256][16]; /* a byte shuffle: the masked 16-bit words, last */
 extern float gw_log2[4097];
+extern uint64_t gw_inverses[4097]; /* x / n is (x + 1) * gw_inverses[n] >> 64, for 32-bit x */
 
 void gw_fill_tables(void);
 
