@@ -1,5 +1,6 @@
 """`encode`, `decode` and `verify`: codecs, bases, damage and limits."""
 
+import gzip
 import os
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def test_a_budget_beyond_memory_points_to_the_way_out(cli, tensors, monkeypatch)
         (["-c", "budget(bytes=20)"], "larger budget"),
         (["-c", "budget(bytes=999)", "--per-tensor"], "not bytes="),
         (["--rule", "*.bais=lossless"], "no tensor's name matches"),
+        (["--rule", "fc.*=sign", "--rule", "*.bias=lossless"], "put it first"),
         (["--rule", "affine(bits=8)"], "*.bias=lossless"),
         (["--threads", "0"], "above 0"),
         (["--base", "absent"], "absent: No such file"),
@@ -63,6 +65,10 @@ def test_a_budget_beyond_memory_points_to_the_way_out(cli, tensors, monkeypatch)
 )
 def test_mistakes(cli, tensors, arguments, words):
     cli.refuses(2, words, *ENCODE, *arguments)
+
+
+def test_a_rule_that_repeats_an_earlier_one_is_no_mistake(cli, tensors):
+    cli(*ENCODE, "--rule", "fc.*=raw", "--rule", "*.bias=raw")
 
 
 def test_nan_under_a_lossy_codec(cli):
@@ -89,6 +95,27 @@ def test_a_difference_needs_its_own_base_in_any_format(cli, tensors, same):
         same(decoded(), sorted(tensors.items()))
 
 
+@pytest.mark.parametrize("suffix", ["safetensors", "npz", "gw"])
+@pytest.mark.parametrize("count", [None, 12])
+def test_a_base_without_names_may_be_in_any_format(cli, suffix, count):
+    def series(start):
+        arrays = [np.full(4, start + number, "f") for number in range(count or 1)]
+        return arrays if count else arrays[0]
+
+    gw.save("base.gw", series(0))
+    gw.save("new.gw", series(1))
+    base = f"base.{suffix}"
+    if suffix != "gw":
+        cli("decode", "base.gw", "-o", base)
+    cli("encode", "new.gw", "-o", "m.gw", "--base", base)
+    assert Path("m.gw").read_bytes() == gw.encode(series(1), base=series(0))
+    cli("verify", "m.gw", "--base", base)
+    cli("compare", "new.gw", "-c", "sign", "--base", base)
+    cli("decode", "m.gw", "-o", "back.npz", "--base", base)
+    with np.load("back.npz") as back:
+        assert np.array_equal(list(back.values()), np.atleast_2d(series(1)))
+
+
 def test_a_base_can_be_updated_in_place(cli, tensors, same):
     safetensors.numpy.save_file({k: np.asarray(v * 2) for k, v in tensors.items()}, DECODE[-1])
     cli(*ENCODE, "--base", DECODE[-1])
@@ -110,10 +137,19 @@ def test_exit_codes_tell_damage_from_usage(cli, tensors, command):
         (1, "follow the end", data + b"\n"),
         (1, "checksum", data[:999] + bytes([data[999] ^ 1]) + data[1000:]),
         (2, "gradwire encode", Path("model.npz").read_bytes()),
+        (2, "gzip -dc", gzip.compress(data)),
+        (2, "git lfs pull", b"version https://git-lfs.github.com/spec/v1\n"),
+        (2, f"another message starts at byte {len(data)}", data + data),
         (3, "version", data[:4] + b"\x09" + data[5:]),
     ):
         Path("m.gw").write_bytes(content)
         cli.refuses(code, words, *command)
+
+
+def test_the_first_of_a_series_never_passes_for_the_whole_file(cli, tensors):
+    Path("m.gw").write_bytes(2 * gw.encode(tensors))
+    cli.refuses(2, "gradwire.Reader", *DECODE, "--salvage")
+    cli.refuses(2, "gradwire.Reader", "encode", "m.gw", "-o", "again.gw")
 
 
 def test_a_small_message_that_describes_terabytes(cli):

@@ -89,6 +89,12 @@ def test_a_value_with_no_form_is_dropped_only_on_request(cli, value):
     assert list(gw.load("m.gw")) == ["w"]
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_newer_pickle_protocol_is_not_damage(cli, zipped):
+    torch.save({"w": torch.ones(1)}, "in", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
+    cli.refuses(2, "default pickle_protocol", *ENCODE)
+
+
 def test_names_that_collide(cli):
     torch.save({"a/b": torch.ones(1), "a": {"b": torch.ones(1)}}, "in")
     cli.refuses(2, "both be named 'a/b'", *ENCODE)

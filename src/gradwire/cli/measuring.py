@@ -47,11 +47,12 @@ def measure(
     quiet: bool = False,
 ) -> list[Measurement]:
     """With a base, the error is relative to the difference. A budget too small is left out."""
-    arrays, under = dict(tensors), None if base is None else dict(base)
-    given = Checkpoint(tensors.forms, arrays.__getitem__, tensors.structure).structured()
+    arrays, under = tensors.loaded(), None
+    given = arrays.structured()
     shared: dict[str, Any] = {"threads": threads}
-    if base is not None and under is not None:
-        shared["base"] = Checkpoint(base.forms, under.__getitem__, base.structure).structured()
+    if base is not None:
+        shared["base"] = base.loaded().as_base_of(tensors.structure)
+        under = Checkpoint.holding(shared["base"], {})
 
     def one(codec: str) -> Measurement:
         data, encoding = _timed(lambda: gw.encode(given, codec, seed=0, nonfinite="keep", **shared))

@@ -6,7 +6,7 @@ import gradwire as gw
 
 from .failures import Exit, damaged, explain
 from .formats.checkpoint import Checkpoint
-from .messages import metadata_of
+from .messages import has_more_messages, metadata_of
 from .text import counted, say
 
 
@@ -15,6 +15,8 @@ def is_damaged(data: Any, base: Any, limits: gw.Limits) -> bool:
     try:
         gw.verify(data, base=base, limits=limits)
     except (gw.CorruptError, gw.TruncatedError) as error:
+        if has_more_messages(data, error):
+            raise
         say(f"damage: {explain(error)}")
         return True
     return False

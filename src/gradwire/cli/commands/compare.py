@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-from contextlib import nullcontext
 from dataclasses import asdict
 
 from .. import options
 from ..failures import Exit, Failure, blaming
-from ..formats.choosing import open_checkpoint
+from ..formats.choosing import open_base, open_checkpoint
 from ..links import bits_per_second
 from ..measuring import measure, show_measurements
 from ..plotting import Plot
@@ -62,9 +61,7 @@ def run(given: argparse.Namespace) -> Exit:
     plot = None if given.plot is None else Plot(given.plot, given.force, [given.input, given.base])
     with (
         open_checkpoint(given.input, given.no_limits) as tensors,
-        nullcontext()
-        if given.base is None
-        else open_checkpoint(given.base, given.no_limits) as base,
+        open_base(given.base, given.no_limits) as base,
         blaming(given.input),
     ):
         if not tensors.value_count:

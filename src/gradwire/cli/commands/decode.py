@@ -10,7 +10,7 @@ from ..failures import Exit, Failure, blaming
 from ..files import File, Output, mapped, open_input
 from ..formats.checkpoint import Array, Checkpoint, Form
 from ..formats.choosing import WRITERS, format_for, open_base
-from ..messages import limits_for, metadata_of, refuse_other_formats
+from ..messages import base_for, limits_for, metadata_of, one_message
 from ..progress import Progress
 from ..salvaging import is_damaged, salvage
 from ..text import counted, say, size
@@ -47,11 +47,11 @@ def run(given: argparse.Namespace) -> Exit:
     with (
         Progress("decoding", quiet=given.quiet) as progress,
         open_input(given.input) as file,
-        open_base(given.base, given.no_limits) as base,
+        open_base(given.base, given.no_limits) as held,
         blaming(given.input),
+        one_message(file),
     ):
-        refuse_other_formats(file)
-        limits = limits_for(file, given.no_limits)
+        base, limits = base_for(file, held), limits_for(file, given.no_limits)
         if given.salvage and is_damaged(mapped(file), base, limits):
             tensors, code = salvage(mapped(file), base, limits, given.partial)
         else:

@@ -83,7 +83,7 @@ def run(given: argparse.Namespace) -> Exit:
             "metadata": None if given.tensors_only else _checked_metadata(source),
             "seed": given.seed,
             "nonfinite": given.nonfinite,
-            "base": base,
+            "base": None if base is None else base.as_base_of(source.structure),
             "threads": given.threads,
         }
         tensors = _counted(source, progress)
@@ -103,10 +103,14 @@ def run(given: argparse.Namespace) -> Exit:
 
 def _rules(given: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]:
     rules: dict[str, gw.Codec] = {}
+    chosen: dict[str, gw.Codec] = {}
     for glob, codec in given.rule:
-        # A mistyped rule would leave lossy what the user meant to keep exact.
-        if not any(glob == name or fnmatchcase(name, glob) for name in source):
+        # A mistyped or misplaced rule would leave lossy what the user meant to keep exact.
+        names = [name for name in source if glob == name or fnmatchcase(name, glob)]
+        if not names:
             raise Failure(f"no tensor's name matches {glob!r}; the first is {next(iter(source))!r}")
+        if codec not in [chosen.setdefault(name, codec) for name in names]:
+            raise Failure(f"earlier rules take every name that {glob!r} matches: put it first")
         rules.setdefault(glob, codec)
     rules.setdefault("*", given.codec)
     return rules
@@ -189,5 +193,5 @@ def _write_each(
                 writer.write(key, tensor, "lossless")
                 exact += 1
     if exact:
-        say(f"note: {counted(exact, 'tensor')} too small for a budget of their own went lossless")
+        say(f"note: {counted(exact, 'tensor')} went lossless, being too small for a budget")
     return sink.count

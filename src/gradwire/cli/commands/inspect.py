@@ -11,7 +11,7 @@ import gradwire as gw
 from .. import options
 from ..failures import Exit, blaming
 from ..files import mapped, open_input
-from ..messages import limits_for, metadata_of, refuse_other_formats
+from ..messages import limits_for, metadata_of, one_message
 from ..progress import Progress
 from ..text import counted, figure, show, show_table
 
@@ -29,8 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> Exit:
-    with Progress("reading"), open_input(given.input) as file, blaming(given.input):
-        refuse_other_formats(file)
+    with (
+        Progress("reading"),
+        open_input(given.input) as file,
+        blaming(given.input),
+        one_message(file),
+    ):
         data, limits = mapped(file), limits_for(file, given.no_limits)
         found = (gw.annotate if given.hex else gw.inspect)(data, limits=limits)
     if isinstance(found, list):

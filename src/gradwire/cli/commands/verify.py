@@ -1,15 +1,15 @@
 """Check that messages are whole and would decode."""
 
 import argparse
-from typing import Any
 
 import gradwire as gw
 
 from .. import options
 from ..failures import EXPECTED, Exit, blaming, report
 from ..files import mapped, open_input
+from ..formats.checkpoint import Checkpoint
 from ..formats.choosing import open_base
-from ..messages import limits_for, refuse_other_formats
+from ..messages import base_for, limits_for, one_message
 from ..progress import Progress
 from ..text import show
 
@@ -37,7 +37,12 @@ def run(given: argparse.Namespace) -> Exit:
     return min(codes, default=Exit.DONE)
 
 
-def _verify(path: str, base: Any, given: argparse.Namespace) -> None:
-    with Progress(f"verifying {path}", quiet=given.quiet), open_input(path) as file, blaming(path):
-        refuse_other_formats(file)
-        gw.verify(mapped(file), base=base, limits=limits_for(file, given.no_limits))
+def _verify(path: str, base: Checkpoint | None, given: argparse.Namespace) -> None:
+    with (
+        Progress(f"verifying {path}", quiet=given.quiet),
+        open_input(path) as file,
+        blaming(path),
+        one_message(file),
+    ):
+        limits = limits_for(file, given.no_limits)
+        gw.verify(mapped(file), base=base_for(file, base), limits=limits)

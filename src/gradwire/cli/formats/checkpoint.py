@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,11 +62,26 @@ class Checkpoint(Mapping[str, Array]):
     def nbytes(self) -> int:
         return sum(form.nbytes for form in self.forms.values())
 
+    def loaded(self) -> "Checkpoint":
+        return replace(self, fetch=dict(self).__getitem__)
+
     def structured(self) -> Any:
         """As `gw.encode` takes it. A mapping stays lazy."""
         if self.structure == "mapping":
             return self
         return list(self.values()) if self.structure == "list" else self["0"]
+
+    def as_base_of(self, structure: str) -> Any:
+        """As `base=` takes it. Formats that have only names hold a list under its numbers."""
+        if structure == "mapping":
+            return self
+        if structure == "tensor" and len(self) == 1:
+            return list(self.values())
+        for prefix in "", "arr_":
+            names = [f"{prefix}{number}" for number in range(len(self))]
+            if all(name in self for name in names):
+                return [self[name] for name in names]
+        return self
 
     def __getitem__(self, name: str) -> Array:
         if name not in self.forms:

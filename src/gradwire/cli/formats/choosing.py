@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import gradwire as gw
 
 from ..failures import Failure, blaming, damaged
 from ..files import File, mapped, open_input
-from ..messages import limits_for, metadata_of
+from ..messages import limits_for, metadata_of, one_message
 from . import numpy_files, safetensors_file, torch_file
 from .checkpoint import Array, Checkpoint
-from .sniffing import sniff
+from .sniffing import FOREIGN, sniff
 
 WRITERS: dict[str, Callable[[File, Checkpoint], None]] = {
     "safetensors": safetensors_file.write,
@@ -24,18 +23,6 @@ WRITERS: dict[str, Callable[[File, Checkpoint], None]] = {
 _SUFFIXES = {
     **{f".{name}": name for name in ("safetensors", "npy", "npz")},
     **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin"), "torch"),
-}
-_WHY_NOT = {
-    "pickle": "the file is a Python pickle, which gradwire never loads",
-    "TorchScript": "the file is a TorchScript program: save its state_dict() instead",
-    "git-lfs": "the file is only a Git LFS pointer: fetch its contents with `git lfs pull`",
-    "empty": "the file is empty",
-    "unknown": "not a safetensors, .npy, .npz, torch or gradwire file",
-    **{kind: f"{kind} files are not read: convert it to safetensors" for kind in ("HDF5", "GGUF")},
-    **{
-        kind: f"the file is compressed: unpack it first, or pipe it in from `{kind} -dc`"
-        for kind in ("gzip", "zstd", "xz", "bzip2")
-    },
 }
 
 
@@ -58,10 +45,13 @@ def _read(file: File, no_limits: bool) -> Checkpoint:
         case "torch":
             return torch_file.read(file)
         case "gradwire":
-            return _read_message(file, no_limits)
+            with one_message(file):
+                return _read_message(file, no_limits)
         case "broken zip":
             raise damaged("the file starts as an .npz or a torch checkpoint, but is cut or damaged")
-    raise Failure(_WHY_NOT[kind])
+        case "empty":
+            raise Failure("the file is empty")
+    raise Failure(FOREIGN.get(kind, "not a safetensors, .npy, .npz, torch or gradwire file"))
 
 
 @contextmanager
@@ -77,14 +67,8 @@ def open_checkpoint(path: str, no_limits: bool = False) -> Iterator[Checkpoint]:
         yield replace(tensors, fetch=fetch)
 
 
-@contextmanager
-def open_base(path: str | None, no_limits: bool = False) -> Iterator[Any]:
-    """What the library takes as `base=`."""
-    if path is None:
-        yield None
-        return
-    with open_checkpoint(path, no_limits) as tensors:
-        yield tensors.structured()
+def open_base(path: str | None, no_limits: bool) -> AbstractContextManager[Checkpoint | None]:
+    return nullcontext() if path is None else open_checkpoint(path, no_limits)
 
 
 def format_for(path: str) -> str:

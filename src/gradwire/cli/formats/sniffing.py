@@ -4,10 +4,11 @@ import zipfile
 
 from ..files import File
 
+MAGIC = b"\x89GWF"
 # torch's format before 1.6 is a run of pickles, of which the first is this number.
 _OLD_TORCH = bytes.fromhex("6cfc9c46f9206aa85019")
 _STARTS = {
-    b"\x89GWF": "gradwire",
+    MAGIC: "gradwire",
     b"\x93NUMPY": "npy",
     b"version https://git-lfs": "git-lfs",
     b"\x89HDF": "HDF5",
@@ -16,6 +17,17 @@ _STARTS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\xfd7zXZ": "xz",
     b"BZh": "bzip2",
+}
+# Files that hold tensors, or stand for some, and are read neither as a message nor as an input.
+FOREIGN = {
+    "pickle": "the file is a Python pickle, which gradwire never loads",
+    "TorchScript": "the file is a TorchScript program: save its state_dict() instead",
+    "git-lfs": "the file is only a Git LFS pointer: fetch its contents with `git lfs pull`",
+    **{kind: f"{kind} files are not read: convert it to safetensors" for kind in ("HDF5", "GGUF")},
+    **{
+        kind: f"the file is compressed: unpack it first, or pipe it in from `{kind} -dc`"
+        for kind in ("gzip", "zstd", "xz", "bzip2")
+    },
 }
 
 

@@ -67,6 +67,10 @@ def _load(torch: Any, file: File) -> Any:
         if found and isinstance(error, pickle.UnpicklingError):
             why = "which gradwire never loads: save only tensors, such as model.state_dict()"
             raise Failure(f"the checkpoint holds a pickled {found[1]}, {why}") from None
+        # Every pickle of protocol 4 or 5 has this opcode, which weights_only lacks.
+        if f"Unsupported operand {pickle.FRAME[0]}" in str(error):
+            why = "torch cannot read it safely: save it with the default pickle_protocol"
+            raise Failure(f"the checkpoint is a pickle of protocol 4 or later, so {why}") from None
         # torch's advice to load without weights_only is not passed on.
         why = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise damaged(f"torch cannot load the checkpoint: {why or type(error).__name__}") from None
