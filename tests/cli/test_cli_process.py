@@ -122,6 +122,22 @@ def test_a_real_pipeline(cli, tensors, same):
 
 
 @posix
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("encode model.npz -o m.gw 2>&-", 0),
+        ("encode model.npz -o m.gw -q >&- <&-", 0),
+        ("encode model.npz -o - >&-", 4),
+        ("inspect - <&-", 4),
+    ],
+)
+def test_a_closed_stream_matters_only_if_data_needs_it(cli, tensors, line, code):
+    ran = subprocess.run(f"'{sys.executable}' -m gradwire {line}", shell=True, capture_output=True)
+    assert (ran.returncode, ran.stderr.count(b"\n")) == (code, 1 if code else 0)
+    assert Path("m.gw").exists() == (not code)
+
+
+@posix
 def test_a_reader_that_leaves_early_gets_no_complaint(cli, tensors):
     reading, writing = os.pipe()
     os.close(reading)

@@ -90,6 +90,7 @@ def _unwinding_on_termination() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and gives its exit code."""
+    _replace_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -106,6 +107,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except EXPECTED as error:
         _drop_unwritten_output()
         return report(error)
+
+
+def _replace_closed_streams() -> None:
+    """After `2>&-` Python has None. Remarks are then dropped, but data must still fail."""
+    for name, access, mode in (
+        ("stdin", os.O_WRONLY, "r"),
+        ("stdout", os.O_RDONLY, "w"),
+        ("stderr", os.O_WRONLY, "w"),
+    ):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, access), mode))
 
 
 def _drop_unwritten_output() -> None:
