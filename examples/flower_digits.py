@@ -98,10 +98,8 @@ server = ServerApp()
 
 @server.main()
 def main(grid, context):
-    strategy = FedAvg(fraction_evaluate=0.0)
-    strategy = CompressedStrategy(
-        strategy, "budget(bits=0.5)", downlink="budget(bits=1)"
-    )  # gradwire
+    plain = FedAvg(fraction_evaluate=0.0)
+    strategy = CompressedStrategy(plain, "budget(bits=0.5)", downlink="budget(bits=1)")  # gradwire
     accuracy = run(strategy, grid, rounds=context.run_config.get("rounds", 15))[-1]
     first, *_, last = strategy.traffic.values()
     print(f"accuracy {accuracy:.1%}; the first round sent {first.down:,} bytes of whole models")

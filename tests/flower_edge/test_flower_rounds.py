@@ -21,7 +21,7 @@ from flwr.serverapp import strategy as strategies
 from flwr.serverapp.strategy import FedAvg
 
 from examples import flower_digits
-from gradwire.flower import CompressedStrategy, compression_mod
+from gradwire.flower import BUFFERS, CompressedStrategy, compression_mod
 
 TOPK = "topk(ratio=0.25)"
 RNG = np.random.default_rng(0)
@@ -208,6 +208,29 @@ def test_a_mask_of_infinities_is_no_fault():
     assert found["mask"].tolist() == [0, -np.inf]
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_mask_does_not_excuse_other_values(value):
+    model = MODEL | {"mask": np.array([0, -np.inf], "f")}
+    tamper = sends(gw.encode(model | {"mask": np.array([0, value], "f")}))
+    wrapped = CompressedStrategy(FedAvg(), TOPK)
+    assert Federation(tamper=tamper).run(wrapped, 1, model)["mask"].tolist() == [0, -np.inf]
+    assert list(wrapped.traffic[1].dropped) == [100]
+
+
+def test_a_glob_that_matches_nothing_is_logged_once(caplog):
+    with caplog.at_level(logging.WARNING, "flwr.gradwire"):
+        Federation().run(CompressedStrategy(FedAvg(), TOPK, exact=[*BUFFERS, "b", "*.bais"]), 2)
+    assert caplog.text.count("No tensor's name") == caplog.text.count("*.bais") == 1
+
+
+def test_numpy_numbers_serve_as_options():
+    def run(seed, decay):
+        wrapped = CompressedStrategy(FedAvg(), "randk(k=9)", seed=seed, decay=decay)
+        return Federation().run(wrapped, 2)
+
+    assert_same(run(np.int64(3), np.float32(0.5)), run(3, 0.5))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f8"])
 def test_other_float_dtypes(dtype):
     clients = Federation(lambda model, share: {"w": model["w"] + 1, "s": model["s"] + 1})
@@ -295,6 +318,16 @@ def test_a_bad_reply_is_dropped_and_logged_and_the_round_goes_on(case, caplog):
     assert words in wrapped.traffic[1].dropped[100]
     assert "dropped the reply of node 100" in caplog.text
     assert [reply.has_error() for reply in wrapped.strategy.replies] == [True, False, False]
+
+
+def test_a_round_with_no_weight_is_passed_over():
+    wrapped = CompressedStrategy(FedAvg(min_train_nodes=1, min_available_nodes=1), TOPK)
+    clients = Federation(tamper=weighs(0))
+    clients.run(wrapped)
+    assert not wrapped.traffic[1].dropped
+    clients.away, wrapped.strategy.fraction_evaluate = {101, 102}, 0.0
+    clients.run(wrapped)
+    assert "0 in every reply" in wrapped.traffic[1].dropped[100]
 
 
 @pytest.mark.parametrize("name", ["w", "bn.running_var"])
@@ -404,7 +437,12 @@ def test_traffic_counts_the_bytes_that_a_budget_allows():
         (gw.CodecError, {"downlink": {"*": "nope"}}),
         (gw.CodecError, {"codec": {"w": "sign"}}),
         (gw.BudgetError, {"codec": "budget(bits=0.01)"}),
+        (gw.CodecError, {"codec": {0: "sign"}}),
+        (gw.CodecError, {"downlink": {"w": "sign"}}),
+        (gw.BudgetError, {"downlink": "budget(bits=0.01)"}),
         (gw.InputError, {"exact": "*.bias"}),
+        (gw.InputError, {"exact": iter(["*.bias"])}),
+        (gw.InputError, {"exact": 5}),
         (gw.InputError, {"decay": 2}),
         (gw.InputError, {"seed": -1}),
         (gw.InputError, {"strategy": FedAvg}),

@@ -48,6 +48,8 @@ class Downlink:
     def publish(self, model: Tensors, exact: set[str]) -> None:
         rest = {name: tensor for name, tensor in model.items() if name not in exact}
         if not self._version or _forms(rest) != _forms(self._copy):
+            # A codec that cannot serve this model should fail before any client has trained.
+            gw.encode(rest, self._codec, base=rest)
             self._advance(rest, [])
         # A round's evaluation and the next round's training send the same model.
         elif not all(np.array_equal(rest[name], self._published[name]) for name in rest):

@@ -22,13 +22,21 @@ def misfits(contents: Mapping[int, RecordDict], key: str) -> dict[int, str]:
     counts = Counter(layouts.values())
     usual = max(counts, key=counts.__getitem__, default=None)
     why = "its records or metrics are not those of the other replies"
-    return found | {node: why for node, layout in layouts.items() if layout != usual}
+    found |= {node: why for node, layout in layouts.items() if layout != usual}
+    left = [node for node in contents if node not in found]
+    if not any(_weight(contents[node], key) for node in left):
+        found |= dict.fromkeys(left, f"{key!r} is 0 in every reply, so there is no mean")
+    return found
+
+
+def _weight(content: RecordDict, key: str) -> object:
+    return next(iter(content.metric_records.values())).get(key)
 
 
 def _bad_weight(content: RecordDict, key: str) -> str | None:
     if len(content.metric_records) != 1:
         return f"it has {len(content.metric_records)} MetricRecords, not one"
-    weight = next(iter(content.metric_records.values())).get(key)
+    weight = _weight(content, key)
     if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         return f"its {key!r} is {weight!r:.40}, not a finite number of at least 0"
     return None

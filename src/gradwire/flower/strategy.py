@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -80,14 +81,14 @@ class CompressedStrategy(Strategy):
             raise gw.InputError(
                 f"expected an instance of a strategy from flwr.serverapp.strategy, not {strategy!r}"
             )
-        if not isinstance(decay, int | float) or not 0 <= decay <= 1:
+        if not isinstance(decay, float | Real) or not 0 <= decay <= 1:
             raise gw.InputError(f"decay must be from 0 to 1, not {decay!r}")
-        if seed is not None and not (isinstance(seed, int) and 0 <= seed < 1 << 63):
+        if seed is not None and not (isinstance(seed, int | Integral) and 0 <= seed < 1 << 63):
             raise gw.InputError(f"seed must be None or an integer from 0 to 2^63, not {seed!r}")
         self.strategy, self.codec, self._downlink_codec = strategy, checked(codec), downlink
         self.traffic: dict[int, Traffic] = {}
         self._decay = float(decay) if error_feedback else 0.0
-        self._seed = seed
+        self._seed = None if seed is None else int(seed)
         self._exact = ExactTensors(exact)
         self._downlink = None if downlink is None else Downlink(checked(downlink), self._seed)
         self._budgets_checked: Instructions | None = None

@@ -122,9 +122,11 @@ def _restore(update: Tensors, changes: set[str], model: Tensors, given: Tensors)
 
 
 def _check_finite(name: str, tensor: Tensor, own: Tensor) -> None:
-    """In the model's dtype, and wherever the model itself is finite."""
+    """In the model's dtype. A mask's infinities may come back, but only as they went."""
     if tensor.dtype.kind == own.dtype.kind == "f":
         with np.errstate(all="ignore"):
             tensor = tensor.astype(own.dtype, copy=False)
-    if tensor.dtype.kind in "fc" and (np.isfinite(own) & ~np.isfinite(tensor)).any():
-        raise gw.NonFiniteError("the trained model holds NaN or infinity").at(name)
+    if tensor.dtype.kind in "fc" and not (finite := np.isfinite(tensor)).all():
+        as_given = (tensor == own) | np.isnan(own)
+        if not (finite | as_given).all():
+            raise gw.NonFiniteError("the trained model holds NaN or infinity").at(name)
