@@ -10,6 +10,7 @@ import gradwire as gw
 from benchmarks.peers import Baseline, Peer, TopkLimit, ZipNN, measure
 from benchmarks.report import Gradwire, Row, Tensors, encode, speedup
 from gradwire.coders.streams import read_stream, write_stream
+from gradwire.methods.stage import SEGMENT_VALUES
 from gradwire.wire.fields import Cursor
 
 
@@ -74,7 +75,7 @@ def rans(sets: list[Tensors]) -> Iterator[Row]:
             np.rint(t.ravel() * (127 / np.abs(t).max()) + 127).astype(np.uint8) for t in x.values()
         ]
         joined = np.concatenate(codes)
-        runs = np.array_split(joined, joined.size >> 18)
+        runs = np.array_split(joined, round(joined.size / SEGMENT_VALUES))
 
         def ours(runs: list[np.ndarray] = runs) -> list[bytes]:
             return [b"".join(write_stream(run, 8, "rans")) for run in runs]

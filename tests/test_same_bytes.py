@@ -30,7 +30,7 @@ import gradwire as gw
 from gradwire._kernels import LEVELS, use_simd
 
 # An odd size past 2^19, so that most methods need several segments and every loop has a tail.
-LONG = gradient(1031, 523)
+LONG = gradient(1031, 1051)
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ residuals in. So a step that fails, or that a caller drops, leaves no trace.
 """
 
 import inspect
-import io
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -21,13 +20,14 @@ from .composing import Composer, checked_seed, keeps_nonfinite
 from .dtypes import Array, narrow, widen
 from .encoder_state import EncoderState, Stats, Totals
 from .errors import InputError
-from .feedback import Residual, blend, carry, subtract_sent
+from .feedback import Residual, blend, carry, energy_of, subtract_sent
 from .layers.header import Header, Key
 from .layers.segment import Segment
 from .methods.codec import Codec
 from .methods.job import Context, Entries
 from .methods.rules import CodecLike, Rules
 from .pool import thread_count
+from .sinks import MemorySink
 from .sparse import Sparse
 
 
@@ -138,7 +138,7 @@ class Encoder:
             step=state.step,
         )
         carried: dict[Key, tuple[Entries, float]] = {}
-        out, pending = io.BytesIO(), Pending(b"", True, self._epoch, Totals(), {}, {})
+        out, pending = MemorySink(), Pending(b"", True, self._epoch, Totals(), {}, {})
         composer.start(out.write)
         for context, plan in composer.plans(items, rules, partial(self._carry, carried=carried)):
             made: list[Segment] = []
@@ -153,7 +153,7 @@ class Encoder:
                     pending.finite = False
             pending._totals += totals
         pending._totals += Totals(messages=1, bytes_out=composer.end())
-        pending.data = out.getvalue()
+        pending.data = out.finish()
         return pending
 
     def commit(self, *prepared: Pending) -> None:
@@ -208,9 +208,14 @@ class Encoder:
                 raise error.at(key) from None
         if not source.dtype.is_float:
             return None
-        x, energy = carried[key] = carry(source, residual, self.decay, self._spares.pop(key, None))
         context.watched = not codec.is_exact
         context.feedback = self.error_feedback and (context.watched or residual is not None)
+        if context.feedback:
+            x, energy = carry(source, residual, self.decay, self._spares.pop(key, None))
+        else:
+            x = Entries(widen(source.values), source.positions)
+            energy = energy_of(x.values)
+        carried[key] = x, energy
         context.warm = dict(self._state.warm.get(key, {}))
         if codec.is_exact and residual and (math.isfinite(energy) or np.isfinite(x.values).all()):
             # An exact step pays off what earlier steps owe.
@@ -231,7 +236,7 @@ class Encoder:
         """Turns x into the next residual, and gives its sum of squares."""
         left = 0.0
         if context.watched:
-            left = subtract_sent(x, energy, header, made, context.threads)
+            left = subtract_sent(x, energy, header, made, context)
         elif context.feedback:
             # The records have been written, so x may change even if they were views of it.
             left = blend(widen(context.source.values), -1.0, x.values, x.values)
@@ -243,8 +248,6 @@ class Encoder:
             pending._residuals[context.name] = Residual(
                 context.dtype, context.shape, values, positions
             )
-        else:
-            self._spares[context.name] = x.values
         if context.warm:
             pending._warm[context.name] = context.warm
         return left

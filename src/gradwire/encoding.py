@@ -1,12 +1,12 @@
 """`encode`: tensors to one message in memory."""
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
 from .arrays import unpack
 from .composing import Composer
 from .methods.rules import CodecLike, Rules
+from .sinks import MemorySink
 
 
 def encode(
@@ -38,7 +38,6 @@ def encode(
         base=base,
         version=version,
     )
-    # A BytesIO grows in place and hands over its buffer, so the output is never held twice.
-    out = io.BytesIO()
+    out = MemorySink()
     composer.write_all(out.write, items, rules)
-    return out.getvalue()
+    return out.finish()

@@ -1,6 +1,7 @@
 """One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,13 @@ from .errors import InputError
 from .layers.canvas import Canvas, paint_entries
 from .layers.header import Header
 from .layers.segment import Segment
-from .methods.job import Entries
+from .methods.budget.factors import subtract_factors
+from .methods.job import Context, Entries
+from .pool import run_in_order
+from .values import GridBlock, LowRankBlock
+
+# Below this sum of squares, no sum of layers comes near the largest float32.
+_UNSATURATED = 2.0**200
 
 
 class Residual(NamedTuple):
@@ -35,6 +42,13 @@ def blend(x: Array, factor: float, y: Array, out: Array) -> float:
     """out = factor * x + y, and its sum of squares."""
     energy = np.empty(1)
     native.blend(x, factor, y, out, energy)
+    return float(energy[0])
+
+
+def energy_of(values: Array) -> float:
+    """The sum of squares, which is not finite unless the values are."""
+    energy = np.empty(1)
+    native.energy(values, energy)
     return float(energy[0])
 
 
@@ -71,27 +85,59 @@ def _spread(own: Array | None, values: Array, positions: Array | None, size: int
 
 
 def subtract_sent(
-    x: Entries, energy: float, header: Header, segments: list[Segment], threads: int
+    x: Entries, energy: float, header: Header, segments: list[Segment], context: Context
 ) -> float:
-    """Takes from x what the segments decode to, and gives the sum of squares that is left."""
+    """The sum of squares that the segments leave of x. With feedback, x becomes what they leave."""
     if header.sparse:
         places, values = paint_entries(header, segments)
         places = places if x.positions is None else x.positions.searchsorted(places)
         before = x.values[places]
         # Only these entries change, so the sum of squares is mended instead of taken again.
-        lost = blend(before, 0.0, before, before)
-        left = blend(widen(values), -1.0, before, before)
-        if not math.isfinite(left):
-            native.clamp(before)
-        native.scatter(before, places, x.values)
+        lost = energy_of(before)
+        left = _saturating(widen(values), before, before)
+        if context.feedback:
+            native.scatter(before, places, x.values)
         return max(energy - lost, 0.0) + left
+    if _can_peel(header, segments) and energy < _UNSATURATED:
+        out = x.values if context.feedback else np.empty_like(x.values)
+        return _peel(x.values, segments, out, context.threads)
     decoded = np.empty(header.size, header.dtype.numpy)
-    canvas = Canvas(header, decoded, threads=threads)
+    canvas = Canvas(header, decoded, threads=context.threads)
     for segment in segments:
         canvas.paint(segment)
     canvas.finish()
-    decoded = decoded if x.positions is None else decoded[x.positions]
-    left = blend(widen(decoded), -1.0, x.values, x.values)
+    decoded = widen(decoded if x.positions is None else decoded[x.positions])
+    return _saturating(decoded, x.values, x.values if context.feedback else decoded)
+
+
+def _saturating(sent: Array, values: Array, out: Array) -> float:
+    left = blend(sent, -1.0, values, out)
     if not math.isfinite(left):
-        native.clamp(x.values)
+        native.clamp(out)
     return left
+
+
+def _can_peel(header: Header, segments: list[Segment]) -> bool:
+    """Whether the tensor is just a low-rank layer plus a grid, with no narrowing after the sum."""
+    return (
+        bool(segments)
+        and isinstance(segments[0].block, LowRankBlock)
+        and not header.dtype.is_narrow
+        and all(isinstance(segment.block, LowRankBlock | GridBlock) for segment in segments)
+    )
+
+
+def _peel(values: Array, segments: list[Segment], out: Array, threads: int) -> float:
+    """Takes one layer off after the other, which spares building their sum in memory."""
+    subtract_factors([segment for segment in segments if not segment.layer], values, out, threads)
+
+    def take_off(segment: Segment) -> None:
+        assert isinstance(segment.block, GridBlock)
+        block = segment.block.negated()
+        if segment.positions:
+            out[segment.positions.array()] += block.values(out.dtype)
+        else:
+            block.expand(out[segment.start : segment.start + segment.span], True)
+
+    list(run_in_order([partial(take_off, one) for one in segments if one.layer], threads))
+    return energy_of(out)

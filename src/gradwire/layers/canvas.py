@@ -14,7 +14,7 @@ from ..dtypes import UNSIGNED, Array, DType, narrow, widen
 from ..errors import DecodeError
 from ..indices.listed import Delta
 from ..pool import Pipeline
-from ..values import RawBlock
+from ..values import LowRankBlock, RawBlock
 from .header import ADD, OFFSET, Header
 from .segment import Segment
 
@@ -41,7 +41,7 @@ class Canvas:
         zeroed: bool = False,
         threads: int = 1,
     ) -> None:
-        self._header, self._out, self._base = header, out, base
+        self._header, self._out, self._base, self._threads = header, out, base, threads
         self._pipeline = Pipeline(threads) if threads > 1 and out.size > _THREAD_FROM else None
         self._layer = self._first_layer = -1
         self._adds = adds = header.kinds.count(ADD)
@@ -122,6 +122,9 @@ class Canvas:
                     native.narrow(values, dtype.id, target[start:end])
                 else:
                     put(narrow(values, dtype), positions, target)
+            elif isinstance(block, LowRankBlock) and segment.span == target.size:
+                # A whole layer is not given to the pipeline, so its rows can be.
+                block.expand(target, not fresh, self._threads)
             elif positions is None:
                 block.expand(target[start:end], not fresh)
             else:

@@ -1,6 +1,7 @@
 """What a tensor record says before its first segment."""
 
 import math
+from functools import lru_cache
 
 from ..dtypes import BOOL, DTYPES, DType
 from ..wire.fields import Cursor, unassigned, varint
@@ -33,15 +34,14 @@ class Header:
 
     def write(self, number: int, name: bytes) -> bytes:
         flags = self.sparse | self.based << 1 | bool(self.transform) << 2 | len(self.kinds) << 4
-        return b"".join(
-            (
-                *(varint(number), varint(len(name)), name),
-                bytes((self.dtype.id, len(self.shape))),
-                *map(varint, self.shape),
-                bytes((flags, *self.kinds)),
-                self.transform.write() if self.transform else b"",
-            )
-        )
+        form = _form(self.dtype.id, self.shape, flags, self.kinds)
+        fields = varint(number) + varint(len(name)) + name + form
+        return fields + self.transform.write() if self.transform else fields
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: int, shape: tuple[int, ...], flags: int, kinds: tuple[int, ...]) -> bytes:
+    return b"".join((bytes((dtype, len(shape))), *map(varint, shape), bytes((flags, *kinds))))
 
 
 def read_key(cursor: Cursor, structure: int, number: int) -> Key:

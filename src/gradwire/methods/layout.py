@@ -20,7 +20,7 @@ ENCODINGS: dict[str, type[Positions]] = {
     "delta": Delta,
     "bitmap": Bitmap,
 }
-_SAMPLE = 1 << 13
+_SAMPLE = 1 << 11
 
 
 def smallest_positions(start: int, span: int, known: Array, context: Context) -> Positions:

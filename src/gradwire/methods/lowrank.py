@@ -55,6 +55,8 @@ class LowRank(Layered):
         width = min(self.rank + _OVERSAMPLING, *shape)
         subspace = analyse(prepared, values.reshape(shape), unit, width, 2 + 2 * self.effort)
         strengths = subspace.strengths[: self.rank]
+        if not strengths.size:
+            return prepared.exact()
         missed = max(energy - float(strengths @ strengths), energy * 1e-6)
         step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
         segments = factor_segments(subspace, strengths.size, step, unit, context)

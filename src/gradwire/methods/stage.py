@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from .codec import Codec
     from .prepared import Prepared
 
-# Long enough to hide a segment's framing and tables, short enough to stay in the L2 cache.
-SEGMENT_VALUES = 1 << 18
+# Long enough to hide a segment's framing and tables, short enough for its codes to stay in cache.
+SEGMENT_VALUES = 1 << 19
 
 # Makes the block for some values, given where they start among those that were prepared for.
 Rounder = Callable[[Array, int], Block]

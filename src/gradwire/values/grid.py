@@ -56,3 +56,6 @@ class GridBlock(Block):
 
     def expand(self, sum: Array, add: bool) -> None:
         checked(native.grid_expand(symbols_of(self.codes), self.trellis, self.magnitudes, sum, add))
+
+    def negated(self) -> "GridBlock":
+        return GridBlock(self.count, -self.magnitudes, self.trellis, self.codes)

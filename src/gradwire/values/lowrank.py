@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +13,15 @@ from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
 from ..coders.streams import read_stream, write_stream
 from ..dtypes import U8, U16, U32, Array, Buffer
+from ..pool import run_in_order
 from ..wire.fields import Cursor, varint
 from ..wire.limits import MAX_ENTRIES
 from ..wire.refusals import refuse
 from .block import Block
 
 WEIGHT_BITS, FACTOR_BITS = 15, 16
+# A smaller product is done before another thread could start on it.
+_THREAD_FROM = 1 << 20
 
 
 class LowRankBlock(Block):
@@ -74,13 +79,23 @@ class LowRankBlock(Block):
     def check(self, working: np.dtype[Any]) -> None:
         self._factors()
 
-    def expand(self, sum: Array, add: bool) -> None:
-        self._apply(self.scale, 0, sum if add else NOTHING, sum)
+    def expand(self, sum: Array, add: bool, threads: int = 1) -> None:
+        self._apply(self.scale, sum if add else NOTHING, sum, threads)
 
-    def subtract_from(self, values: Array, first_row: int, out: Array) -> None:
-        """What the block leaves of `values`, which are whole rows from `first_row` on."""
-        self._apply(-self.scale, first_row, values, out)
+    def subtract_from(self, values: Array, out: Array, threads: int) -> None:
+        """What the block leaves of `values`, which may be `out`."""
+        self._apply(-self.scale, values, out, threads)
 
-    def _apply(self, scale: Array, first_row: int, onto: Array, out: Array) -> None:
-        scratch = np.empty((self.rank + 1) // 2 * (self.columns + 70) + 16, U32)
-        native.lowrank_expand(*self._factors(), scale, first_row, onto, out, scratch)
+    def _apply(self, scale: Array, onto: Array, out: Array, threads: int) -> None:
+        factors, columns = self._factors(), self.columns
+
+        def band(top: int, bottom: int) -> None:
+            part = slice(top * columns, bottom * columns)
+            scratch = np.empty((self.rank + 1) // 2 * (columns + 70) + 16, U32)
+            native.lowrank_expand(*factors, scale, top, onto[part], out[part], scratch)
+
+        rows = self.count // columns
+        if threads == 1 or self.count < _THREAD_FROM:
+            return band(0, rows)
+        edges = sorted({rows * n // threads for n in range(threads + 1)})
+        list(run_in_order([partial(band, *ends) for ends in pairwise(edges)], threads))

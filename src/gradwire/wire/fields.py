@@ -16,6 +16,9 @@ def varint(value: int) -> bytes:
         return _ONE_BYTE[value]
     if value < 0x4000:
         return (value & 0x7F | 0x80 | value >> 7 << 8).to_bytes(2, "little")
+    if value < 0x200000:
+        spread = value & 0x7F | (value & 0x3F80) << 1 | value >> 14 << 16
+        return (spread | 0x8080).to_bytes(3, "little")
     out = bytearray()
     while value >= 0x80:
         out.append(value & 0x7F | 0x80)

@@ -3,6 +3,11 @@
  */
 #include <Python.h>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
 #include "dispatch.h"
 #include "tables.h"
 
@@ -74,7 +79,21 @@ static PyObject *call_exactly(PyObject *module, PyObject *function) {
     return function;
 }
 
-static PyMethodDef functions[] = {{"use_level", use_level, METH_O, NULL},
+/* Bytes that hold anything, in huge pages where the system gives them on request. */
+static PyObject *blank(PyObject *module, PyObject *wanted) {
+    (void)module;
+    const Py_ssize_t size = PyLong_AsSsize_t(wanted);
+    PyObject *bytes = size == -1 && PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(NULL, size);
+#if defined(MADV_HUGEPAGE)
+    /* From the start of the page, so that a mapping stays in one piece and can still grow. */
+    const uintptr_t data = bytes ? (uintptr_t)PyBytes_AsString(bytes) : 0;
+    const uintptr_t lead = data % (uintptr_t)sysconf(_SC_PAGESIZE);
+    if (bytes) madvise((void *)(data - lead), lead + (size_t)size, MADV_HUGEPAGE);
+#endif
+    return bytes;
+}
+
+static PyMethodDef functions[] = {{"blank", blank, METH_O, NULL},{"use_level", use_level, METH_O, NULL},
                                   {"call_exactly", call_exactly, METH_O, NULL},
                                   {NULL, NULL, 0, NULL}};
 

@@ -138,17 +138,14 @@ static void round_on_trellis(window *restrict w, size_t n, float cap) {
             const int32_t to = states[lane], decided = w->decisions[from + lane],
                           high = decided >> to & 1;
             const int32_t s = 0x13132020 >> 4 * to & 3, parity = (0x3C >> to & 1) ^ high;
-            w->decisions[from + lane] = (decided & 1 << STATES) | 2 * parity | (s & 1);
             states[lane] = s + 4 * high;
+            const int32_t side = (s & 1) ^ (w->value[from + lane] < 0);
+            const int32_t lowest = w->below[from + lane] - 1,
+                          level = MAX(lowest + ((2 * parity - side - lowest) & 3), 0);
+            const bool across = (level == 2) & (decided >> STATES);
+            w->below[from + lane] = level - 3 * across;
+            w->code[from + lane] = level - across;
         }
-    }
-    for (size_t i = 0; i < n; i++) {
-        const int32_t branch = w->decisions[i], side = (branch & 1) ^ (w->value[i] < 0);
-        const int32_t lowest = w->below[i] - 1,
-                      level = MAX(lowest + (((branch & 2) - side - lowest) & 3), 0);
-        const bool across = (level == 2) & (branch >> STATES);
-        w->below[i] = level - 3 * across;
-        w->code[i] = level - across;
     }
 }
 
@@ -199,9 +196,9 @@ static int64_t R(quantize)(const gw_arg *a) {
         const real *x = (const real *)a[0].data + from;
         const size_t run = MIN(n - from, WINDOW), padded = (run + LANES - 1) / LANES * LANES;
         for (size_t i = 0; i < run; i++) {
-            real t = x[i] * inverse;
-            t = t < most ? t : most;
-            w.value[i] = (float)(t > -most ? t : -most);
+            const real t = x[i] * inverse;
+            const word key = (word)MIN(R(key)(t), R(key)(most));
+            w.value[i] = (float)R(from_bits)(key | (R(bits)(t) & ~MAGNITUDE_MASK));
         }
         for (size_t at = 0, row = from / columns, column = from % columns; at < run;
              row++, column = 0) {

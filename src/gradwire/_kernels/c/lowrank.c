@@ -1,65 +1,28 @@
-/* The `lowrank` block: an integer matrix product, so any order of summing gives the same bits.
- * Directions are packed in pairs, which is how the 16-bit multiply-add instructions take them.
- */
+/* The `lowrank` block: an integer matrix product, with its directions packed in pairs. */
 #ifndef real
-#include "kernel.h"
+#include "pairs.h"
 
-enum { ROWS = 6, PANEL = VECTOR_BYTES == 64 ? 64 : 16 };
+enum { ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, PANEL = VECTORS * PAIR_LANES };
 
-INLINE uint32_t pair(uint32_t first, uint32_t second) { return (first & 0xFFFF) | second << 16; }
-
-/* A ROWS by PANEL piece of the product. */
+/* A ROWS by PANEL piece of the product. Meanwhile it fetches as much from each address in `next`. */
 INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
-                     uint32_t out[ROWS][PANEL]) {
-#if defined(GW_AVX512)
-    __m512i sums[ROWS][4];
+                     const uintptr_t next[2], const size_t bytes, uint32_t out[ROWS][PANEL]) {
+    pair_vector sums[ROWS][VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int v = 0; v < 4; v++) sums[r][v] = _mm512_setzero_si512();
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (pair_vector){0};
     }
+    for (size_t at = 128 * pairs; at < bytes; at += 128)
+        UNROLL for (int n = 0; n < 2; n++) prefetch((const void *)next[n], at, 128);
     for (size_t k = 0; k < pairs; k++) {
-        __m512i b[4];
-        UNROLL for (int v = 0; v < 4; v++) b[v] = _mm512_loadu_si512(right + k * PANEL + 16 * v);
+        UNROLL for (int n = 0; n < 2; n++) if (128 * k < bytes) prefetch((const void *)next[n], 128 * k, 128);
         UNROLL for (int r = 0; r < ROWS; r++) {
-            __m512i factor = _mm512_set1_epi32((int)left[k * ROWS + r]);
-            /* Given the intrinsic, GCC copies every sum to another register and back. */
-            UNROLL for (int v = 0; v < 4; v++) __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[r][v]) :
-                                                       "v"(factor), "v"(b[v]));
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_pairs(
+                sums[r][v], left[k * ROWS + r], ((const pair_vector *)(right + k * PANEL))[v]);
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int v = 0; v < 4; v++) _mm512_storeu_si512(out[r] + 16 * v, sums[r][v]);
+        UNROLL for (int v = 0; v < VECTORS; v++)((pair_vector *)out[r])[v] = sums[r][v];
     }
-#elif defined(GW_AVX2)
-    __m256i sums[ROWS][2];
-    UNROLL for (int r = 0; r < ROWS; r++) sums[r][0] = sums[r][1] = _mm256_setzero_si256();
-    for (size_t k = 0; k < pairs; k++) {
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            __m256i factor = _mm256_set1_epi32((int)left[k * ROWS + r]);
-            UNROLL for (int v = 0; v < 2; v++) {
-                __m256i b = _mm256_loadu_si256((const void *)(right + k * PANEL + 8 * v));
-                sums[r][v] = _mm256_add_epi32(sums[r][v], _mm256_madd_epi16(factor, b));
-            }
-        }
-    }
-    UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int v = 0; v < 2; v++)
-            _mm256_storeu_si256((void *)(out[r] + 8 * v), sums[r][v]);
-    }
-#else
-    memset(out, 0, ROWS * sizeof *out);
-    for (size_t k = 0; k < pairs; k++) {
-        int16_t even[PANEL], odd[PANEL];
-        for (int x = 0; x < PANEL; x++) {
-            even[x] = (int16_t)right[k * PANEL + x];
-            odd[x] = (int16_t)(right[k * PANEL + x] >> 16);
-        }
-        for (int r = 0; r < ROWS; r++) {
-            int16_t u = (int16_t)left[k * ROWS + r], v = (int16_t)(left[k * ROWS + r] >> 16);
-            _Pragma("GCC unroll 1") for (int x = 0; x < PANEL; x++) out[r][x] +=
-                (uint32_t)(u * even[x]) + (uint32_t)(v * odd[x]);
-        }
-    }
-#endif
 }
 
 /* Packs `count` places of a factor, from place `from`, into `width` places a pair. */
@@ -111,11 +74,9 @@ static int64_t R(expand)(const gw_arg *a) {
         for (size_t x = 0; x < columns; x += PANEL) {
             _Alignas(64) uint32_t piece[ROWS][PANEL];
             const size_t w = MIN(columns - x, PANEL);
-            /* The next rows arrive from memory while these are multiplied. */
-            size_t ahead = ((y + ROWS) * columns + x * ROWS) * sizeof(real);
-            prefetch(sum, ahead, ROWS * w * sizeof(real));
-            if (onto && onto != sum) prefetch(onto, ahead, ROWS * w * sizeof(real));
-            multiply(left, right + pairs * x, pairs, piece);
+            const size_t ahead = ((y + ROWS) * columns + x * ROWS) * sizeof(real);
+            const uintptr_t next[2] = {(uintptr_t)sum + ahead, (uintptr_t)(onto ? onto : sum) + ahead};
+            multiply(left, right + pairs * x, pairs, next, ROWS * PANEL * sizeof(real), piece);
             for (size_t r = 0, at = y * columns + x; r < h; r++, at += columns) {
                 NO_OVERLAP for (size_t i = 0; i < w; i++) sum[at + i] =
                     R(clamp)((onto ? onto[at + i] : 0) + (real)(int32_t)piece[r][i] * scale);

@@ -42,6 +42,25 @@ INLINE uint32_t if_below(uint32_t a, uint32_t b, uint32_t yes, uint32_t no) {
 /* The lowest token that has extra bits. */
 INLINE unsigned first_with_extra(token_form form) { return form.shift ? 0 : 2u << form.mantissa; }
 
+/* Where most of 64 tokens have extra bits, those of four at a time go through the bit string as
+ * one field, and vectors put such fields together or take them apart. */
+enum { DENSE_FROM = 20, DENSE_EXTRA = 14 };
+
+/* Gives whether every count is at most DENSE_EXTRA. */
+INLINE bool count_extra(const uint8_t *restrict tokens, token_form form, uint32_t *restrict each,
+                        uint32_t *restrict by_two) {
+    uint32_t most = 0;
+    for (size_t i = 0; i < 64; i++) each[i] = token_extra(form, tokens[i]);
+    for (size_t i = 0; i < 64; i++) most = MAX(most, each[i]);
+    for (size_t i = 0; i < 32; i++) by_two[i] = each[2 * i] + each[2 * i + 1];
+    return most <= DENSE_EXTRA;
+}
+
+INLINE bool is_dense(int size, size_t n, uint64_t mask) {
+    /* Shifts that differ by lane need AVX2. */
+    return VECTOR_BYTES > 16 && size <= 4 && n >= 64 && __builtin_popcountll(mask) >= DENSE_FROM;
+}
+
 /* A bit for each of n <= 64 tokens that is at least `least`. */
 INLINE uint64_t tokens_at_least(const uint8_t *tokens, size_t n, unsigned least) {
 #if defined(GW_AVX512)

@@ -345,6 +345,20 @@ INLINE int64_t expand(int size, const uint8_t *restrict tokens, size_t n, token_
     }
     for (size_t from = 0; any_extra && from < n; from += 64) {
         uint64_t mask = tokens_at_least(tokens + from, MIN(n - from, 64), first_with_extra(form));
+        uint32_t each[64], by_two[32], bits[64], pairs[32];
+        if (is_dense(size, n - from, mask) && count_extra(tokens + from, form, each, by_two)) {
+            for (size_t i = 0; i < 32; i += 2) {
+                const uint64_t field = peek(&r);
+                pairs[i] = (uint32_t)field, pairs[i + 1] = (uint32_t)(field >> by_two[i]);
+                r.at += by_two[i] + by_two[i + 1];
+            }
+            for (size_t i = 0; i < 32; i++)
+                bits[2 * i] = pairs[i], bits[2 * i + 1] = pairs[i] >> each[2 * i];
+            for (size_t i = 0; i < 64; i++)
+                store(size, symbols, from + i,
+                      token_top(form, tokens[from + i]) << each[i] | (bits[i] & ~(~0u << each[i])));
+            continue;
+        }
         for (; mask; mask &= mask - 1) {
             size_t i = from + (size_t)__builtin_ctzll(mask);
             unsigned extra = token_extra(form, tokens[i]);

@@ -288,6 +288,15 @@ INLINE int64_t write_extra(int size, const void *symbols, const uint8_t *tokens,
                            token_form form, bit_writer w) {
     for (size_t from = 0; first_with_extra(form) < TOKENS && from < n; from += 64) {
         uint64_t mask = tokens_at_least(tokens + from, MIN(n - from, 64), first_with_extra(form));
+        uint32_t each[64], by_two[32], bits[64], pairs[32];
+        if (is_dense(size, n - from, mask) && count_extra(tokens + from, form, each, by_two)) {
+            for (size_t i = 0; i < 64; i++)
+                bits[i] = (uint32_t)load(size, symbols, from + i) & ~(~0u << each[i]);
+            for (size_t i = 0; i < 32; i++) pairs[i] = bits[2 * i] | bits[2 * i + 1] << each[2 * i];
+            for (size_t i = 0; i < 32; i += 2)
+                write_short(&w, pairs[i] | (uint64_t)pairs[i + 1] << by_two[i], by_two[i] + by_two[i + 1]);
+            continue;
+        }
         for (; mask; mask &= mask - 1) {
             size_t i = from + (size_t)__builtin_ctzll(mask);
             unsigned extra = token_extra(form, tokens[i]) & 63;

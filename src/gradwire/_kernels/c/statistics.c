@@ -45,6 +45,9 @@ KERNEL(moments) { return BY_REAL(a[0].item, moments); }
 /* products(x, y, factor, out): with both times the factor, the sums of x y, y^2 and (x - y)^2 */
 KERNEL(products) { return BY_REAL(a[0].item, products); }
 
+/* energy(values, out: their sum of squares) */
+KERNEL(energy) { return BY_REAL(a[0].item, energy); }
+
 /* blend(x, factor, y, out, energy): out = factor * x + y, which may be x or y, and its sum of
  * squares */
 KERNEL(blend) { return BY_REAL(a[0].item, blend); }
@@ -123,6 +126,16 @@ static int64_t R(products)(const gw_arg *a) {
     out[0] = total(crossed);
     out[1] = total(squares);
     out[2] = total(errors);
+    return 0;
+}
+
+static int64_t R(energy)(const gw_arg *a) {
+    REQUIRE(a[1].item == 8 && a[1].n == 1);
+    const real *x = a[0].data;
+    double squares[LANES] = {0};
+    EACH_LANE(a[0].n, prefetch(x + from, 8192, LANES * sizeof(real)),
+              { squares[lane] += (double)x[i] * (double)x[i]; });
+    *(double *)a[1].data = total(squares);
     return 0;
 }
 

@@ -83,3 +83,11 @@ def factor_segments(
         block = LowRankBlock(bottom - top, columns, kept.size, scales, factors, contexts)
         segments.append(Segment(0, top * columns, block.count, None, block))
     return segments
+
+
+def subtract_factors(segments: list[Segment], values: Array, out: Array, threads: int) -> None:
+    """What a low-rank layer leaves of `values`, which may be `out`."""
+    for segment in segments:
+        part = slice(segment.start, segment.start + segment.span)
+        assert isinstance(segment.block, LowRankBlock)
+        segment.block.subtract_from(values[part], out[part], threads)

@@ -1,6 +1,6 @@
 """A matrix's strongest directions, by subspace iteration."""
 
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from ...pool import run_in_order
 
 # Directions weaker than this share of the strongest are mostly the rounding of rough products.
 _FAINTEST = 1e-3
-# A smaller matrix is done before another thread could start on it.
-THREAD_FROM = 1 << 20
-_SCRATCH = 4 * 288 * 128 + 64
+# A large matrix is cut into bands for the threads: of at least so many values, and at most so many.
+_BAND_VALUES, _BANDS = 1 << 20, 8
+# These follow matmul.c.
+_DEPTH = 128
+_SCRATCH = 4 * 288 * _DEPTH + 64
 
 
 class Subspace(NamedTuple):
@@ -30,7 +32,7 @@ class Subspace(NamedTuple):
 
 
 def product(p: Array, q: Array, rough: bool = False) -> Array:
-    """p @ q, for a short p or a narrow q. `rough` is twice as fast, and good to 12 bits."""
+    """p @ q, for a short p or a narrow q. `rough` is twice as fast, and good to about 10 bits."""
     out = np.empty((p.shape[0], q.shape[1]), F32)
     operands: list[object] = []
     for matrix in p, q:
@@ -56,16 +58,18 @@ def _orthonormal(rows: Array) -> Array:
 
 def _times(rows: Array, matrix: Array, threads: int = 1) -> Array:
     """rows @ matrix, reading the matrix in the order in which it lies."""
-    p, q = (rows, matrix) if matrix.flags.c_contiguous else (matrix.T, rows.T)
-    if threads == 1 or matrix.size < THREAD_FROM:
-        found = product(p, q, True)
-    else:
-        # No sum depends on how the rows are shared out.
-        parts = np.array_split(p, min(threads, -(-len(p) // 16)))
-        found = np.concatenate(
-            list(run_in_order([partial(product, x, q, True) for x in parts], threads))
-        )
-    return found if p is rows else found.T
+    down = matrix.flags.c_contiguous
+    stored = matrix if down else matrix.T
+    if matrix.size < 2 * _BAND_VALUES:
+        return product(rows, stored, True) if down else product(stored, rows.T, True).T
+    # The bands do not depend on the threads, so neither does any sum.
+    height = -(-len(stored) // min(matrix.size // _BAND_VALUES, _BANDS) // _DEPTH) * _DEPTH
+    bands = [slice(top, top + height) for top in range(0, len(stored), height)]
+    if down:
+        tasks = [partial(product, rows[:, band], stored[band], True) for band in bands]
+        return reduce(np.add, run_in_order(tasks, threads))
+    tasks = [partial(product, stored[band], rows.T, True) for band in bands]
+    return np.concatenate(list(run_in_order(tasks, threads))).T
 
 
 @lru_cache(maxsize=16)

@@ -5,7 +5,6 @@ Everything here is measured in the tensor's own `unit`, a power of two near its 
 
 import math
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
@@ -14,18 +13,17 @@ from ...dtypes import F32, Array, widen
 from ...layers.segment import Segment
 from ...layers.transforms import as_matrix
 from ...pool import run_in_order
-from ...values import LowRankBlock
 from ...wire.limits import MAX_ENTRIES
 from ..job import Entries, finite
 from ..prepared import Prepared
 from ..statistics import largest, moments, unit_of
 from .coded import Coded, layer_of
 from .effort import Effort
-from .factors import factor_segments, most_directions
+from .factors import factor_segments, most_directions, subtract_factors
 from .forecast import NOTCHES, Forecast, Spectrum
 from .model import SLOPE, size_of
 from .residual import Band, bands_of, written
-from .subspace import THREAD_FROM, Subspace, find_subspace
+from .subspace import Subspace, find_subspace
 
 # A narrower matrix has no rank to spare, and too few values in a line to give it a scale.
 _MATRIX_FROM = 8
@@ -157,22 +155,10 @@ class Tensor:
             values = widen(self.prepared.entries.values)
             if self._factors:
                 whole, values = values, scratch.like(values)
-                self._subtract(whole, values)
+                subtract_factors(self._factors, whole, values, context.threads)
             self._bands = self._cut(values)
         for band in self._bands:
             band.choose(notch, self._effort.trellis)
-
-    def _subtract(self, whole: Array, out: Array) -> None:
-        """What the factors leave, with each segment's rows shared among the threads."""
-        tasks, threads = [], self.prepared.context.threads if whole.size >= THREAD_FROM else 1
-        for segment in self._factors:
-            block = segment.block
-            assert isinstance(block, LowRankBlock)
-            rows = block.count // block.columns
-            for top, bottom in pairwise(sorted({rows * n // threads for n in range(threads + 1)})):
-                part = slice(*(segment.start + row * block.columns for row in (top, bottom)))
-                tasks.append(partial(block.subtract_from, whole[part], top, out[part]))
-        list(run_in_order(tasks, threads))
 
     def probed(self, notch: float, share: int) -> Forecast:
         """A forecast from the open residual, of which about one row in `share` is coded."""
