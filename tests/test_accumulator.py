@@ -166,3 +166,13 @@ def test_a_sparse_message_costs_memory_in_proportion_to_its_entries():
         for _ in range(64):
             total.add(data)
     assert memory.peak < 1 << 17
+
+
+def test_a_weight_may_be_an_array_of_no_dimensions():
+    x = normal(5)
+    total = gw.Accumulator(x)
+    total.add(gw.encode(x), np.array(2))
+    for weight in 10**400, np.ones(1), np.array(np.nan):
+        with pytest.raises(gw.InputError, match="weight"):
+            total.add(gw.encode(x), weight)
+    assert_same(total.sum(), 2 * x)

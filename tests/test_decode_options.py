@@ -60,7 +60,10 @@ def test_what_is_not_a_tensor_is_an_input_error(tensors):
         gw.encode(tensors)
 
 
-@each("option", [{"version": 2}, {"threads": 0}, {"seed": "1"}, {"nonfinite": "zero"}])
+@each(
+    "option",
+    [{"version": 0}, {"version": True}, {"threads": 0}, {"seed": "1"}, {"nonfinite": "zero"}],
+)
 def test_bad_encode_options(option):
     with pytest.raises(gw.InputError, match=next(iter(option))):
         gw.encode(TENSORS, **option)
@@ -286,3 +289,25 @@ def test_inspect_and_annotate_account_for_every_byte(codec):
     records = [f.offset for f in fields if f.name == "record link"]
     assert sum(t.size for t in info.tensors) == records[-1] - records[0]
     assert all(12 < t.header_bytes < 80 for t in info.tensors)
+
+
+def test_a_newer_receiver_gets_the_newest_version_known():
+    assert gw.inspect(gw.encode(TENSORS, version=7)).version == 1
+
+
+def test_codec_for_follows_the_rules():
+    rules = {"*.bias": "raw", "a*": "sign"}
+    assert gw.codec_for(rules, "a.bias", (3,), F32) == gw.Codec.parse("raw")
+    assert (
+        gw.codec_for(lambda name, shape, dtype: f"topk(k={shape[0]})", "", (3,), F32).selector.k
+        == 3
+    )
+    with pytest.raises(gw.CodecError, match="no rule"):
+        gw.codec_for(rules, "b", (3,), F32)
+
+
+def test_a_sparse_that_no_message_could_hold():
+    with pytest.raises(gw.InputError, match="dimensions"):
+        gw.Sparse([0], [1.0], (1,) * 300)
+    with pytest.raises(gw.InputError, match="one value for each"):
+        gw.encode(gw.Sparse(0, 1.0, (3,)))

@@ -355,3 +355,10 @@ def test_a_narrow_tensor_is_its_float32_result_rounded_once(dtype):
         wide = through(x.astype(F32), codec)
         top = float(ml_dtypes.finfo(dtype).max)
         assert_same(through(x, codec), wide.clip(-top, top).astype(dtype))
+
+
+@each("method", ["topk", "randk"])
+def test_a_ratio_counts_as_it_is_written(method):
+    for percent in range(1, 101):
+        back = through(np.ones(100, F32), f"{method}(ratio={percent / 100})")
+        assert np.count_nonzero(back) == percent

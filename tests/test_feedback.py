@@ -256,3 +256,25 @@ def test_residuals_saturate_at_the_top_of_the_range(codec, dtype):
         encoder.encode([values, gw.Sparse(np.arange(50), values, (99,))])
         assert all(np.isfinite(dense(x)).all() for x in encoder.residuals.values())
     gw.Encoder(codec).load_state_dict(encoder.state_dict())
+
+
+@each("feedback", [True, False])
+@each("codec", ["budget(bits=2)", "budget(bits=0.2)", "lowrank(rank=3)", "sign", TOPK])
+def test_stats_give_the_true_error_and_leave_the_input_alone(codec, feedback):
+    x = gradient(300, 200)
+    x.flags.writeable = False
+    encoder = gw.Encoder(codec, error_feedback=feedback)
+    lost = x.astype(F64) - gw.decode(encoder.encode(x))
+    assert encoder.stats.last.squared_error == pytest.approx(np.square(lost).sum(), rel=1e-4)
+    assert_same(x, gradient(300, 200))
+    if feedback:
+        np.testing.assert_allclose(encoder.residuals[0], lost, atol=1e-6 * np.abs(x).max())
+
+
+def test_reset_takes_one_number_and_refuses_what_is_no_name():
+    encoder = gw.Encoder(TOPK)
+    encoder.encode([normal(50), normal(50)])
+    encoder.reset(0)
+    with pytest.raises(gw.InputError, match="names"):
+        encoder.reset(1.5)
+    assert list(encoder.residuals) == [1]

@@ -40,3 +40,9 @@ def test_every_public_name_resolves_and_no_other_does():
     assert all(getattr(gw, name) is not None for name in gw.__all__)
     assert set(gw.__all__) <= set(dir(gw))
     assert not hasattr(gw, "absent")
+
+
+def test_the_torch_edge_says_what_to_install():
+    program = "import sys; sys.modules['torch'] = None; import gradwire.torch"
+    failure = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'torch" in failure.stderr

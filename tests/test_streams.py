@@ -15,7 +15,7 @@ import gradwire as gw
 
 SMALL = {"w": gradient(20, 30), "none": normal((0,)), "b": normal(30, BF16), "n": np.array(7)}
 # Several segments, and more than a pipe or a socket will buffer.
-LARGE = SMALL | {"big": normal(300_000)}
+LARGE = SMALL | {"big": normal(600_000)}
 
 
 def pipe(buffering):
@@ -246,3 +246,44 @@ def test_a_stream_longer_than_2_to_the_31_bytes_needs_little_memory():
             writer.write(None, x)
     assert (stream.size > 2**31, stream.arrived, stream.decoder.done) == (True, count, True)
     assert memory.peak < 4 * x.nbytes
+
+
+@each("codec", ["lossless", "affine(bits=8)"])
+def test_a_base_that_changes_under_a_stream_is_refused(codec):
+    tied = normal(50)
+    model, newer = {"emb": tied, "head": tied}, dict.fromkeys(("emb", "head"), tied + 1)
+    reader = gw.Reader(io.BytesIO(gw.encode(newer, codec, base=model)), base=model)
+    writer = gw.Writer(io.BytesIO(), codec, base=model)
+    name, tensor = next(reader)
+    model[name][...] = tensor
+    with pytest.raises(gw.MismatchError, match=r"changed.*head|head.*changed"):
+        next(reader)
+    with pytest.raises(gw.InputError, match="changed"):
+        writer.write("head", newer["head"])
+
+
+def test_a_base_may_change_once_its_tensor_has_begun():
+    base = normal(600_000)
+    data = gw.encode(base + normal(600_000, seed=1), "affine(bits=8)", base=base)
+    expected, decoder = gw.decode(data, base=base), gw.Decoder(base=base)
+    assert decoder.feed(data[:-1000]) == {}
+    base += 1
+    assert_same(decoder.feed(data[-1000:])[0], expected)
+
+
+def test_mistaken_sources_targets_and_names(tmp_path):
+    gw.save(tmp_path / "a.gw", SMALL)
+    with open(tmp_path / "a.gw") as file, pytest.raises(gw.InputError, match="open for text"):
+        gw.load(file)
+    with pytest.raises(gw.InputError, match="collection"):
+        gw.load(tmp_path / "a.gw", names=5)
+    with pytest.raises(gw.InputError, match="folder"):
+        gw.save(f"{tmp_path}/absent/", SMALL)
+    assert os.listdir(tmp_path) == ["a.gw"]
+
+
+@each("megabytes", [3, 20, 45])
+def test_a_long_message_is_the_same_in_memory_as_on_a_stream(megabytes):
+    x, file = np.arange(megabytes << 18, dtype=np.uint32), io.BytesIO()
+    gw.save(file, x, "raw")
+    assert gw.encode(x, "raw") == file.getvalue()

@@ -38,9 +38,10 @@ if TYPE_CHECKING:
     from .methods.codec import Codec
     from .methods.job import Context
     from .methods.registry import register_method
-    from .methods.rules import CodecLike
+    from .methods.rules import CodecLike, codec_for
     from .methods.stage import Quantizer, Selector
-    from .salvaging import PartialTensor, Salvaged, salvage
+    from .salvaged import LostBytes, LostTensors, PartialTensor, Salvaged
+    from .salvaging import salvage
     from .writing import Writer, save
 
 __version__ = "0.1.0"
@@ -56,9 +57,10 @@ _LATER = {
     "methods.codec": ("Codec",),
     "methods.job": ("Context",),
     "methods.registry": ("register_method",),
-    "methods.rules": ("CodecLike",),
+    "methods.rules": ("CodecLike", "codec_for"),
     "methods.stage": ("Quantizer", "Selector"),
-    "salvaging": ("PartialTensor", "Salvaged", "salvage"),
+    "salvaged": ("LostBytes", "LostTensors", "PartialTensor", "Salvaged"),
+    "salvaging": ("salvage",),
     "writing": ("Writer", "save"),
 }
 
@@ -80,6 +82,8 @@ __all__ = [
     "LayerInfo",
     "LimitError",
     "Limits",
+    "LostBytes",
+    "LostTensors",
     "MessageInfo",
     "MismatchError",
     "NonFiniteError",
@@ -98,6 +102,7 @@ __all__ = [
     "Writer",
     "annotate",
     "catalog",
+    "codec_for",
     "decode",
     "encode",
     "inspect",

@@ -5,6 +5,7 @@ throughout. Arithmetic is one rounded product and one rounded sum a value, in th
 """
 
 import math
+import sys
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ from .arrays import pack
 from .building import Build
 from .decoding import parse
 from .dtypes import F32, F64, Array, Buffer, DType, narrow, widen
-from .errors import InputError, NonFiniteError
+from .errors import InputError, MismatchError, NonFiniteError
 from .expected import Expected
 from .frameworks import deliverer_for, deliverer_like
 from .layers.header import Key
@@ -26,6 +27,7 @@ from .sparse import Sparse
 from .values import LowRankBlock
 from .values.block import saturated
 from .wire.limits import Limits
+from .wire.refusals import refuse
 
 _AS_ARRAYS = deliverer_for("numpy")
 
@@ -43,6 +45,13 @@ class _Sum:
 def _spread_over_entries(tensor: StoredTensor) -> bool:
     low_rank = any(isinstance(segment.block, LowRankBlock) for segment in tensor.segments)
     return low_rank or tensor.header.transform is not None
+
+
+def _checked_weight(weight: Any) -> float:
+    number: Any = weight.item() if getattr(weight, "ndim", None) == 0 else weight
+    if not isinstance(number, float | Real) or number < 0 or not number <= sys.float_info.max:
+        raise InputError(f"weight must be a finite number of at least 0, not {weight!r}")
+    return float(number)
 
 
 class Accumulator:
@@ -83,12 +92,10 @@ class Accumulator:
     @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
         """Raises, and changes nothing, if the message is damaged, mismatched or not finite."""
-        if not isinstance(weight, float | Real) or not 0 <= weight < math.inf:
-            raise InputError(f"weight must be finite and at least 0, not {weight!r}")
-        weight = float(weight)
+        weight = _checked_weight(weight)
         floats: list[tuple[Key, Array, Array, float]] = []
         maxima, spread = {}, self._spread
-        for tensor in parse(data, self._limits, "entries", self._expected)[1]:
+        for tensor in self._parsed(data):
             key = tensor.key
             if spread is None and _spread_over_entries(tensor):
                 spread = key
@@ -147,6 +154,15 @@ class Accumulator:
             native.clamp(mean)
             means[key] = mean
         return self._results(means, True)
+
+    def _parsed(self, data: Buffer) -> list[StoredTensor]:
+        try:
+            return parse(data, self._limits, "entries", self._expected)[1]
+        except MismatchError as error:
+            if error.refusal != "base-digest":
+                raise
+            why = "the message is a difference from a base, which an Accumulator cannot add"
+            raise refuse("base-digest", why) from None
 
     def _reals(self, key: Key, decoded: Any) -> tuple[Array, Array, float]:
         """A tensor's positions, its values as reals, and the largest of their magnitudes."""

@@ -8,6 +8,7 @@ from typing import Any
 from .arrays import name_bytes, read_tensor, unpack
 from .dtypes import U8, Array, DType
 from .layers.header import Header, Key
+from .wire.records import crc32c
 from .wire.refusals import refuse
 
 
@@ -17,6 +18,8 @@ class Base:
     def __init__(self, tensors: Any) -> None:
         self._named = isinstance(tensors, Mapping)
         self._tensors: Mapping[Any, Any] = tensors if self._named else dict(unpack(tensors)[1])
+        # A stream outlasts the digest, and its caller may change the base between two tensors.
+        self._checksums: dict[Key, int] = {}
 
     @cached_property
     def digest(self) -> bytes:
@@ -31,7 +34,9 @@ class Base:
             shape = source.shape
             digest.update(struct.pack("<Q", len(name)) + name)
             digest.update(struct.pack(f"<BB{len(shape)}Q", source.dtype.id, len(shape), *shape))
-            digest.update(source.dense().view(U8).data)
+            data = source.dense().view(U8)
+            digest.update(data.data)
+            self._checksums[key] = crc32c(data, 0)
         return digest.digest()
 
     def find(self, key: Key, dtype: DType, shape: tuple[int, ...]) -> Array | str:
@@ -41,7 +46,10 @@ class Base:
         source = read_tensor(key, self._tensors[key])
         if source.dtype is not dtype or source.shape != shape:
             return f"expected {dtype.name} {shape} in the base, found {source.dtype} {source.shape}"
-        return source.dense()
+        elements = source.dense()
+        if self._checksums and self._checksums.get(key) != crc32c(elements.view(U8), 0):
+            return "the base's tensor has changed since the message began; pass a copy as base="
+        return elements
 
 
 def check_digest(base: Base | None, digest: bytes | None) -> None:

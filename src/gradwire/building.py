@@ -43,6 +43,9 @@ class Build:
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
+            if under is not None and tensor.segments and not tensor.segments[-1].last:
+                # The caller gets control back before the last segment, and may change the base.
+                under = under.copy()
             if memory is None:
                 memory = (np.zeros if zeroed else np.empty)(header.size, header.dtype.numpy)
             self._canvas = Canvas(header, memory, under, zeroed, threads)

@@ -23,16 +23,20 @@ from .methods.stage import Layered
 from .pool import thread_count
 from .wire.fields import varint
 from .wire.metadata import pack_metadata
-from .wire.records import HEADER_BYTES, MAPPING, VERSION, Unlinked
+from .wire.records import HEADER_BYTES, MAPPING, Unlinked
 
 # Gives an Encoder the chance to add its residual to a tensor, before the tensor is planned.
 Carry = Callable[[Context, Codec], Entries | None]
 
 
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def checked_seed(seed: int | None) -> int:
     if seed is None:
         return int.from_bytes(os.urandom(8), "little") >> 1
-    if isinstance(seed, bool) or not isinstance(seed, Integral):
+    if not _is_integer(seed):
         raise InputError(f"seed must be an integer or None, not {seed!r}")
     return int(seed)
 
@@ -58,8 +62,8 @@ class Composer:
         version: int | None = None,
         step: int = 0,
     ) -> None:
-        if version is not None and (version != VERSION or isinstance(version, bool)):
-            raise InputError(f"this gradwire writes format version {VERSION}, not {version!r}")
+        if version is not None and not (_is_integer(version) and version >= 1):
+            raise InputError(f"version must be a format version, from 1 up, not {version!r}")
         self._structure, self._seed = structure, b"%x %x " % (checked_seed(seed), step)
         self._keep, self._threads = keeps_nonfinite(nonfinite), thread_count(threads)
         self._metadata = None if metadata is None else pack_metadata(metadata)
@@ -124,7 +128,7 @@ class Composer:
             # A subclass of str would get other random draws, and make a saved state unloadable.
             key = name_bytes(key).decode()
         source = read_tensor(key, tensor)
-        rule, codec = rules.find(key, source)
+        rule, codec = rules.find(key, source.shape, source.dtype.numpy)
         context = Context(key, number, source, self._seed, self._keep, self._threads)
         context.index, context.coder = codec.index, codec.coder
         if self._base:

@@ -79,9 +79,9 @@ class Encoder:
         thread_count(threads)
         self.codec, self.error_feedback, self.decay = codec, bool(error_feedback), float(decay)
         self.nonfinite, self.threads = nonfinite, threads
-        if not _takes_step(codec):
-            self._rules(0)
         self._state = EncoderState(checked_seed(seed))
+        if not _takes_step(codec):
+            Rules(self.rules)
         # Each residual's previous memory, so that a step need not ask the system for fresh pages.
         self._spares: dict[Key, Array] = {}
         self._epoch = object()
@@ -90,6 +90,13 @@ class Encoder:
     def step(self) -> int:
         """How many steps have been committed."""
         return self._state.step
+
+    @property
+    def rules(self) -> CodecLike:
+        """What `codec` gives for the current step."""
+        codec: Any = self.codec
+        rules: CodecLike = codec(self.step) if _takes_step(codec) else codec
+        return rules
 
     @property
     def stats(self) -> Stats:
@@ -127,7 +134,7 @@ class Encoder:
     ) -> Pending:
         """A message for the current step, without changing the encoder."""
         structure, items = unpack(tensors)
-        rules, state = self._rules(self.step), self._state
+        rules, state = Rules(self.rules), self._state
         composer = Composer(
             structure,
             metadata=metadata,
@@ -175,10 +182,12 @@ class Encoder:
         state.step += 1
         self._epoch = object()
 
-    def reset(self, names: Iterable[Key] | None = None) -> None:
+    def reset(self, names: Iterable[Key] | Key | None = None) -> None:
         """Forgets the residuals and warm starts of these tensors, or of all."""
         state = self._state
-        keys = [names] if isinstance(names, str) else names
+        keys = [names] if isinstance(names, str | int) else names
+        if not isinstance(keys, Iterable | None):
+            raise InputError(f"names must be a collection of names, not {names!r}")
         for key in [*state.residuals, *state.warm] if keys is None else list(keys):
             for kept in (state.residuals, state.warm, self._spares):
                 kept.pop(key, None)
@@ -191,10 +200,6 @@ class Encoder:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from a `state_dict()`. The codec and options stay as they were given."""
         self._state, self._spares, self._epoch = EncoderState.from_dict(state), {}, object()
-
-    def _rules(self, step: int) -> Rules:
-        codec: Any = self.codec
-        return Rules(codec(step) if _takes_step(codec) else codec)
 
     def _carry(
         self, context: Context, codec: Codec, carried: dict[Key, tuple[Entries, float]]

@@ -1,6 +1,6 @@
 """`Decoder`: a message decoded as its bytes arrive, with no I/O of its own."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .base import Base, check_digest
@@ -42,7 +42,7 @@ class Decoder:
         self._expected = None if like is None else Expected(like)
         self._limits = Expected.limits(limits) if self._expected else limits_or_default(limits)
         self._base = None if base is None else Base(base)
-        if isinstance(names, str):
+        if isinstance(names, str) or not isinstance(names, Iterable | None):
             raise InputError(f"names must be a collection of names, such as [{names!r}]")
         self._names = None if names is None else dict.fromkeys(names)
         self._parser: Parser | None = None

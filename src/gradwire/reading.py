@@ -1,5 +1,6 @@
 """`Reader` and `load`: messages from paths, files, pipes and sockets, a tensor at a time."""
 
+import io
 import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
@@ -56,6 +57,8 @@ class Reader:
             raise InputError(
                 f"expected a path, a file or a socket, not {type(source).__name__}{hint}"
             )
+        if isinstance(stream, io.TextIOBase):
+            raise InputError("the file is open for text: open it with 'rb', or use its .buffer")
         self._ready: list[tuple[Key, Any]] = []
         self._started = False
 

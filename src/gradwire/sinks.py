@@ -92,6 +92,8 @@ class PathSink(StreamSink):
     """A new file beside the target, which takes the target's place only when it is whole."""
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
+        if os.fspath(path).endswith(os.sep):
+            raise InputError(f"expected the path of a file, not of a folder: {os.fspath(path)!r}")
         try:
             mode: int | None = os.stat(path).st_mode
         except FileNotFoundError:

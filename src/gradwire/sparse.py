@@ -8,9 +8,11 @@ import numpy as np
 
 from .errors import InputError
 
+_MAX_RANK = 255
+
 
 def _listed_as_array(part: Any) -> Any:
-    return np.asarray(part) if isinstance(part, list | tuple) else part
+    return np.asarray(part) if isinstance(part, list | tuple | int | float | complex) else part
 
 
 class Sparse:
@@ -29,6 +31,8 @@ class Sparse:
             self.shape: tuple[int, ...] = tuple(map(operator.index, dimensions))
         except TypeError:
             raise InputError(f"a shape is a sequence of integers, not {shape!r}") from None
+        if len(self.shape) > _MAX_RANK:
+            raise InputError(f"a tensor has at most {_MAX_RANK} dimensions, not {len(self.shape)}")
         if any(n < 0 for n in self.shape) or math.prod(filter(None, self.shape)) >> 63:
             raise InputError(f"no tensor has the shape {self.shape}")
         try:

@@ -1,5 +1,6 @@
 """The path for GPU tensors, run on CPU tensors against the kernels."""
 
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -99,6 +100,14 @@ def test_a_saved_state_resumes_exactly(kind):
     first.encode(tensors[0])
     second.load_state_dict(through_a_file(first.state_dict()))
     with pytest.raises(gw.InputError, match="damaged"):
-        second.load_state_dict({"host": {}, "device": {0: torch.tensor([torch.nan])}})
+        second.load_state_dict({"version": 1, "host": {}, "device": {0: torch.tensor([torch.nan])}})
     for tensor in tensors[1:]:
         assert second.encode(tensor) == first.encode(tensor)
+
+
+def test_a_pickled_copy_goes_on_alike():
+    encoder, x = DeviceEncoder(CODECS[0], seed=0), torch.randn(40, 40)
+    encoder.encode(x)
+    assert pickle.loads(pickle.dumps(encoder)).encode(x) == encoder.encode(x)
+    with pytest.raises(gw.InputError, match="version"):
+        encoder.load_state_dict(encoder.state_dict() | {"version": 2})

@@ -154,10 +154,12 @@ def test_a_diverged_rank_or_a_bad_state_changes_nothing(rank, size):
 
 @on_ranks(2)
 def test_bad_arguments(rank, size):
-    for bad in ({"outer_lr": -1}, {"outer_momentum": 1}, {"outer_optimizer": list}):
+    for bad in ({"outer_lr": -1}, {"outer_momentum": 1}, {"outer_optimizer": list}, {"scaler": 5}):
         with pytest.raises(gw.InputError, match=next(iter(bad))):
             make(**bad)
     model = nn.Linear(2, 2)
+    with pytest.raises(gw.InputError, match="that it is given"):
+        make(model=model, outer_optimizer=lambda _: torch.optim.SGD(model.parameters()))
     with pytest.raises(gw.InputError, match="sync_every"):
         DiLoCo(model, torch.optim.SGD(model.parameters()), sync_every=0)
     with pytest.raises(gw.InputError, match="inner_optimizer"):

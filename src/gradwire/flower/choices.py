@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 import numpy as np
 
 import gradwire as gw
 
-from .protocol import Tensor, Tensors, log
+from .protocol import Tensors, log
 
 # Normalization statistics as torch, Keras and Flax name them. A variance must not turn negative.
 BUFFERS = (
@@ -65,14 +64,3 @@ def checked(codec: gw.CodecLike) -> gw.CodecLike:
         for one in codec.values() if isinstance(codec, Mapping) else [codec]:
             gw.Codec.parse(str(gw.Codec.of(one)))
     return codec
-
-
-def codec_for(rules: Any, name: str, tensor: Tensor) -> gw.Codec:
-    """The server applies the rules, since a function cannot be sent to a client."""
-    if isinstance(rules, Mapping):
-        rules = next((codec for glob, codec in rules.items() if _matches(name, glob)), None)
-        if rules is None:
-            raise gw.CodecError("no rule matches this tensor; a last rule for '*' would").at(name)
-    elif callable(rules):
-        rules = rules(name, tensor.shape, tensor.dtype)
-    return gw.Codec.of(rules)

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 import gradwire as gw
 
-from .choices import ExactTensors, checked, codec_for
+from .choices import ExactTensors, checked
 from .downlink import Downlink
 from .layouts import misfits, weight_key
 from .protocol import (
@@ -192,7 +192,9 @@ class CompressedStrategy(Strategy):
         codecs: dict[str, int] = {}
         choices = []
         for name, tensor in model.items():
-            codec = None if name in exact else codec_for(self.codec, name, tensor)
+            # The server applies the rules, since a function cannot be sent to a client.
+            form = tensor.shape, tensor.dtype
+            codec = None if name in exact else gw.codec_for(self.codec, name, *form)
             if codec is None or codec.is_exact:
                 choices.append(WHOLE)
             else:

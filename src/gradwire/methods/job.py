@@ -121,4 +121,5 @@ def finite(status: int) -> None:
 
 
 def share(ratio: float, size: int) -> int:
-    return max(1, math.floor(ratio * size))
+    # 0.29 * 100 falls just short of 29 in binary.
+    return max(1, math.floor(ratio * size * (1 + 2.0**-50)))

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..arrays import Source
 from ..errors import CodecError
 from ..layers.header import Key
 from .codec import Codec
@@ -43,15 +42,22 @@ class Rules:
         # Whether some tensors may have to be planned together.
         self.may_span = bool(self._function) or any(map(spans, known))
 
-    def find(self, key: Key, source: Source) -> tuple[Hashable, Codec]:
+    def find(
+        self, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> tuple[Hashable, Codec]:
         """What identifies the rule, and its codec."""
         if self.only:
             return None, self.only
         if self._function:
-            codec = Codec.of(self._function(str(key), source.shape, source.dtype.numpy)).checked()
+            codec = Codec.of(self._function(str(key), shape, dtype)).checked()
             self._check(codec)
             return str(codec), codec
         for glob, codec in self._globs.items():
             if glob == key or fnmatchcase(str(key), glob):
                 return glob, codec
         raise CodecError("no rule matches this tensor; a last rule for '*' would").at(key)
+
+
+def codec_for(rules: CodecLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Codec:
+    """The codec that `encode` would give a tensor of this name, shape and dtype."""
+    return Rules(rules).find(name, shape, dtype)[1]

@@ -3,6 +3,13 @@
 state = gradwire.torch.compress_ddp(ddp_model, "budget(bits=0.5)")
 """
 
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ImportError("gradwire.torch needs PyTorch: run `pip install 'torch>=2.4'`") from None
+
 from .collectives import all_reduce
 from .ddp import HookState, compress_ddp
 from .device import DeviceEncoder

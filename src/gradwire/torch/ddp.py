@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 
 from .link import Group, Link
-from .peer import Peer, require_count
+from .peer import Peer, check_scaler, require_count
 from .reduction import Reduction
 from .rules import Schedule
 from .shards import place, shards_of
@@ -228,8 +228,7 @@ def compress_ddp(
         raise gw.InputError(f"expected a DistributedDataParallel, not {type(model).__name__}")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise gw.InputError("skip_all_reduce_unused_params hides the end of a step from the hook")
-    if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise gw.InputError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+    check_scaler(scaler)
     require_count("warmup_steps", warmup_steps, 0)
     ranks = dist.get_process_group_ranks(model.process_group)
     if group is None:

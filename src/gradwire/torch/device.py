@@ -15,11 +15,12 @@ from torch import Tensor
 
 import gradwire as gw
 
-from .rules import Schedule, codec_for, rules_at
+from .rules import Schedule, codec_for
 from .selection import select
 from .totals import all_finite, working_dtype
 
 Key = str | int
+_STATE_VERSION = 1
 
 
 @dataclass
@@ -44,6 +45,13 @@ class DeviceEncoder(gw.Encoder):
         self._on_host: set[Key] = set()
         self._changes: WeakKeyDictionary[gw.Pending, _Changes] = WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy could not commit the messages that this encoder has prepared.
+        return self.__dict__ | {"_changes": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_changes": WeakKeyDictionary()}
+
     @property
     def residuals(self) -> dict[Key, Any]:
         """A copy of each residual: a torch tensor for those that are kept on a device."""
@@ -56,7 +64,7 @@ class DeviceEncoder(gw.Encoder):
         metadata: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> gw.Pending:
-        rules, changes = rules_at(self.codec, self.step), _Changes()
+        rules, changes = self.rules, _Changes()
         with torch.no_grad():
             sent = {key: self._reduce(key, one, rules, changes) for key, one in _items(tensors)}
             pending = super().prepare(_shaped(tensors, sent), metadata=metadata, version=version)
@@ -78,8 +86,9 @@ class DeviceEncoder(gw.Encoder):
         # The host's residuals for the survivors are already part of those on the device.
         super().reset(self._on_device)
 
-    def reset(self, names: Iterable[Key] | None = None) -> None:
-        keys = None if names is None else [names] if isinstance(names, str) else list(names)
+    def reset(self, names: Iterable[Key] | Key | None = None) -> None:
+        keys: Any = [names] if isinstance(names, str | int) else names
+        keys = list(keys) if isinstance(keys, Iterable) else keys
         super().reset(keys)
         for key in [*self._on_device, *self._on_host] if keys is None else keys:
             self._on_device.pop(key, None)
@@ -87,11 +96,14 @@ class DeviceEncoder(gw.Encoder):
 
     def state_dict(self) -> dict[str, Any]:
         kept = {key: residual.to("cpu", copy=True) for key, residual in self._on_device.items()}
-        return {"host": super().state_dict(), "device": kept}
+        return {"version": _STATE_VERSION, "host": super().state_dict(), "device": kept}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also takes the state of a plain `Encoder`, whose residuals then stay on the host."""
         ours = isinstance(state, Mapping) and "host" in state
+        if ours and state.get("version") != _STATE_VERSION:
+            found = f"{_STATE_VERSION}, not {state.get('version')!r}"
+            raise gw.InputError(f"expected a DeviceEncoder's state of version {found}")
         kept = state.get("device") if ours else {}
         if not isinstance(kept, Mapping) or not all(
             isinstance(one, Tensor) and one.is_floating_point() and all_finite([one])

@@ -21,7 +21,7 @@ from torch.optim import SGD, Optimizer
 import gradwire as gw
 
 from .link import Group, Link
-from .peer import Peer, require_count
+from .peer import Peer, check_scaler, require_count
 from .reduction import Reduction
 from .rules import Schedule, short_name
 from .totals import all_finite, working_dtype
@@ -59,6 +59,7 @@ class DiLoCo(Peer):
         _require_type("model", model, torch.nn.Module)
         _require_type("inner_optimizer", inner_optimizer, Optimizer)
         require_count("sync_every", sync_every, 1)
+        check_scaler(scaler)
         _require_rate("outer_lr", outer_lr)
         _require_rate("outer_momentum", outer_momentum, 1)
         _require_rate("weight_decay", weight_decay)
@@ -79,7 +80,7 @@ class DiLoCo(Peer):
             decay=decay,
             threads=threads,
         )
-        self.model, self.inner_optimizer, self.sync_every = model, inner_optimizer, sync_every
+        self.model, self.inner_optimizer, self.sync_every = model, inner_optimizer, int(sync_every)
         self.weight_decay, self._scaler = weight_decay, scaler
         # float32 or wider, so that small outer steps are not lost to a narrow model's rounding.
         self._anchors = {
@@ -93,6 +94,11 @@ class DiLoCo(Peer):
             else SGD(anchors, outer_lr, outer_momentum, nesterov=outer_momentum > 0)
         )
         _require_type("what outer_optimizer returns", self.outer_optimizer, Optimizer)
+        groups = self.outer_optimizer.param_groups
+        if {id(one) for group in groups for one in group["params"]} != set(map(id, anchors)):
+            raise gw.InputError(
+                "outer_optimizer must optimize all the parameters that it is given, and no others"
+            )
         self._start_alike()
         self._shared_buffers = {name: one.clone() for name, one in self._buffers().items()}
         self._local_steps = 0

@@ -1,6 +1,7 @@
 """What the DDP hook and DiLoCo share: one rank's encoder, its link, and their saved form."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +11,18 @@ import gradwire as gw
 from .device import DeviceEncoder
 from .link import Link
 from .reduction import Reduction, choose_strategy
-from .rules import Schedule, codec_for, rules_at, short_name
+from .rules import Schedule, codec_for, short_name
 
 _STATE_VERSION = 1
 
 
+def check_scaler(scaler: object) -> None:
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise gw.InputError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+
+
 def require_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise gw.InputError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
@@ -45,9 +51,9 @@ class Peer:
             on_device = not all(parameter.is_cpu for parameter in parameters.values())
         # Ranks that drew the same random numbers would make the same errors, which do not average.
         self._encoder = (DeviceEncoder if on_device else gw.Encoder)(
-            codec, seed=seed * link.size + link.rank, **options
+            codec, seed=int(seed) * link.size + link.rank, **options
         )
-        rules = rules_at(codec, 0)
+        rules = self._encoder.rules
         for name, parameter in parameters.items():
             codec_for(rules, name, parameter)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import gradwire as gw
 
 from .link import Link
-from .rules import by_name, codec_for, rules_at
+from .rules import by_name, codec_for
 from .shards import place, shards_of
 from .totals import Total
 
@@ -114,7 +114,7 @@ class Reduction:
         if not parts:
             return b""
         encoder, given = self._encoder, self._encoder.codec
-        rules = rules_at(given, encoder.step)
+        rules = encoder.rules
         if by_name(rules):
             # Rules are about the user's tensors, and the encoder sees only wire names and pieces.
             codecs = {

@@ -93,7 +93,8 @@ static PyObject *blank(PyObject *module, PyObject *wanted) {
     return bytes;
 }
 
-static PyMethodDef functions[] = {{"blank", blank, METH_O, NULL},{"use_level", use_level, METH_O, NULL},
+static PyMethodDef functions[] = {{"blank", blank, METH_O, NULL},
+                                  {"use_level", use_level, METH_O, NULL},
                                   {"call_exactly", call_exactly, METH_O, NULL},
                                   {NULL, NULL, 0, NULL}};
 

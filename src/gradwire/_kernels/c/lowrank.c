@@ -4,7 +4,8 @@
 
 enum { ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, PANEL = VECTORS * PAIR_LANES };
 
-/* A ROWS by PANEL piece of the product. Meanwhile it fetches as much from each address in `next`. */
+/* A ROWS by PANEL piece of the product. Meanwhile it fetches as much from each address in `next`.
+ */
 INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
                      const uintptr_t next[2], const size_t bytes, uint32_t out[ROWS][PANEL]) {
     pair_vector sums[ROWS][VECTORS];
@@ -14,7 +15,8 @@ INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
     for (size_t at = 128 * pairs; at < bytes; at += 128)
         UNROLL for (int n = 0; n < 2; n++) prefetch((const void *)next[n], at, 128);
     for (size_t k = 0; k < pairs; k++) {
-        UNROLL for (int n = 0; n < 2; n++) if (128 * k < bytes) prefetch((const void *)next[n], 128 * k, 128);
+        UNROLL for (int n = 0; n < 2; n++) if (128 * k < bytes)
+            prefetch((const void *)next[n], 128 * k, 128);
         UNROLL for (int r = 0; r < ROWS; r++) {
             UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_pairs(
                 sums[r][v], left[k * ROWS + r], ((const pair_vector *)(right + k * PANEL))[v]);
@@ -75,7 +77,8 @@ static int64_t R(expand)(const gw_arg *a) {
             _Alignas(64) uint32_t piece[ROWS][PANEL];
             const size_t w = MIN(columns - x, PANEL);
             const size_t ahead = ((y + ROWS) * columns + x * ROWS) * sizeof(real);
-            const uintptr_t next[2] = {(uintptr_t)sum + ahead, (uintptr_t)(onto ? onto : sum) + ahead};
+            const uintptr_t next[2] = {(uintptr_t)sum + ahead,
+                                       (uintptr_t)(onto ? onto : sum) + ahead};
             multiply(left, right + pairs * x, pairs, next, ROWS * PANEL * sizeof(real), piece);
             for (size_t r = 0, at = y * columns + x; r < h; r++, at += columns) {
                 NO_OVERLAP for (size_t i = 0; i < w; i++) sum[at + i] =

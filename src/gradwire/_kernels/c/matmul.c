@@ -2,8 +2,8 @@
  *
  * BLAS does this no faster, and with threads that the caller cannot control: beside a training step
  * that kept the cores busy, their spinning made encoding ten times slower. Each sum here runs in
- * ascending order, at every level. A `rough` product rounds each run of DEPTH values along the inner
- * side to 13-bit integers, with a scale of its own, and multiplies those.
+ * ascending order, at every level. A `rough` product rounds each run of DEPTH values along the
+ * inner side to 13-bit integers, with a scale of its own, and multiplies those.
  */
 #include "pairs.h"
 
@@ -39,7 +39,8 @@ INLINE void copy_piece(matrix m, size_t top, size_t left, size_t h, size_t w, si
     if (h < padded || w < stride) memset(out, 0, padded * stride * sizeof *out);
     for (size_t y = 0; m.across == 1 && y < h; y++) {
         if (w == stride) {
-            UNROLL for (size_t v = 0; v < stride / LANES; v++)((pair_vector *)(out + y * stride))[v] =
+            UNROLL for (size_t v = 0; v < stride / LANES;
+                        v++)((pair_vector *)(out + y * stride))[v] =
                 ((const pair_vector *)(from + y * m.down))[v];
         } else {
             memcpy(out + y * stride, from + y * m.down, w * sizeof *out);
@@ -191,7 +192,8 @@ INLINE void multiply(matrix p, matrix q, size_t h, size_t inner, size_t w, bool 
             for (size_t x = 0; x < w; x += PANEL) {
                 take_right(q, k, x, depth, MIN(w - x, PANEL), rough, piece);
                 for (size_t y = 0; y < h; y += ROWS) {
-                    next.start = (uintptr_t)q.data + 4 * (k * q.down + x + PANEL) + 64 * (y / ROWS % 4);
+                    next.start =
+                        (uintptr_t)q.data + 4 * (k * q.down + x + PANEL) + 64 * (y / ROWS % 4);
                     add_piece(rough, scratch + y * DEPTH, piece, depth, MIN(h - y, ROWS),
                               MIN(w - x, PANEL), out + y * w + x, w, &next);
                 }

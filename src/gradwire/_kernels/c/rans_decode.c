@@ -224,7 +224,8 @@ INLINE void search_avx512(const unsigned pairs, decoder *d, const uint8_t *table
                 const __mmask32 above = _mm512_cmpge_epu16_mask(slot[p], edge[span - 1]);
                 low[p] = _mm512_mask_mov_epi16(low[p], above, edge[span - 1]);
                 high[p] = _mm512_mask_mov_epi16(edge[span - 1], above, high[p]);
-                token[p] = _mm512_mask_add_epi16(token[p], above, token[p], _mm512_set1_epi16((short)span));
+                token[p] = _mm512_mask_add_epi16(token[p], above, token[p],
+                                                 _mm512_set1_epi16((short)span));
                 UNROLL for (unsigned k = 0; k + 1 < span; k++) edge[k] =
                     _mm512_mask_mov_epi16(edge[k], above, edge[span + k]);
             }

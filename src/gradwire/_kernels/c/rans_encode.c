@@ -66,7 +66,8 @@ INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tabl
 }
 
 INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **words) {
-    const uint32_t freq = cell & 0xFFFF, most = (uint32_t)(((uint64_t)freq << 32 >> resolution) - 1);
+    const uint32_t freq = cell & 0xFFFF,
+                   most = (uint32_t)(((uint64_t)freq << 32 >> resolution) - 1);
     (*words)[-1] = (uint16_t)x;
     *words -= most < x;
     x = if_below(most, x, x >> 16, x);
@@ -294,7 +295,8 @@ INLINE int64_t write_extra(int size, const void *symbols, const uint8_t *tokens,
                 bits[i] = (uint32_t)load(size, symbols, from + i) & ~(~0u << each[i]);
             for (size_t i = 0; i < 32; i++) pairs[i] = bits[2 * i] | bits[2 * i + 1] << each[2 * i];
             for (size_t i = 0; i < 32; i += 2)
-                write_short(&w, pairs[i] | (uint64_t)pairs[i + 1] << by_two[i], by_two[i] + by_two[i + 1]);
+                write_short(&w, pairs[i] | (uint64_t)pairs[i + 1] << by_two[i],
+                            by_two[i] + by_two[i + 1]);
             continue;
         }
         for (; mask; mask &= mask - 1) {

@@ -117,7 +117,8 @@ static void deduce_zeros(const contexts *c, size_t n, uint32_t *counts) {
     }
     for (int row = 0; row < 256; row++) {
         for (int k = 0; rows[row] && k <= last; k++)
-            counts[MIN(MAX(row + k - c->floor, 0), c->tables - 1) * TOKENS] += rows[row] * columns[k];
+            counts[MIN(MAX(row + k - c->floor, 0), c->tables - 1) * TOKENS] +=
+                rows[row] * columns[k];
     }
 }
 

@@ -15,8 +15,8 @@ class Effort(NamedTuple):
 
 
 EFFORTS = (
-    Effort(16, 2, False, 8),
-    Effort(32, 2, True, 8),
+    Effort(16, 2, False, 3),
+    Effort(32, 2, True, 3),
     Effort(128, 4, True, 3, True),
     Effort(256, 6, True, 2, True),
 )
