@@ -65,10 +65,14 @@ def growth(sets: list[Tensors]) -> Iterator[Row]:
             best_time(lambda x=x, c=codec: encode(x, c), n) for x, n in ((whole, 3), (tenth, 9))
         ]
         decodes = [best_time(lambda m=m: gw.decode(m, threads=1), 3) for m in messages]
-        figures = [times[0] / times[1] / scale for times in (encodes, decodes)]
-        yield Row(
-            f"time for all of GPT-2 over a tenth, `{codec}`: encode / decode", "<= 11", figures
-        )
+        outs = [{name: tensor.copy() for name, tensor in x.items()} for x in (whole, tenth)]
+        fills = [
+            best_time(lambda m=m, out=out: gw.decode(m, out=out, threads=1), 3)
+            for m, out in zip(messages, outs, strict=True)
+        ]
+        figures = [times[0] / times[1] / scale for times in (encodes, decodes, fills)]
+        what = f"time for all of GPT-2 over a tenth, `{codec}`: encode / decode / with `out`"
+        yield Row(what, "<= 11", figures)
 
 
 def threads(sets: list[Tensors]) -> Iterator[Row]:

@@ -84,7 +84,7 @@ def test_rounding_is_unbiased_to_a_part_in_a_thousand(codec, dtype):
 
 @each("codec", ["natural", "qsgd(levels=700)", "affine(bits=2, rounding=stochastic)"])
 def test_segments_and_neighbours_round_independently(codec):
-    x = np.full(1 << 20, 0.7, F32)
+    x = np.full(1 << 19, 0.7, F32)
     x[::256], x[1::256] = 1, -1
     errors = (through(x, codec) - x).reshape(2, -1, 256)[..., 2:].reshape(2, -1)
     for pair in errors, (errors[0, 1:], errors[0, :-1]):

@@ -43,6 +43,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, default=100, help="the link's rate each way")
     parser.add_argument("--loss", type=float, default=2.05, help="the held-out loss to reach")
+    parser.add_argument("--width", type=int, default=Run.width, help="the model's width")
+    parser.add_argument("--lr", type=float, default=Run.lr, help="the peak learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=225, help="for all methods together")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
@@ -103,7 +105,8 @@ def _rank(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo", f"file://{options.store}", rank=options.rank, world_size=2)
     rows, dense = [], math.nan
     for name, run in METHODS.items():
-        steps, seconds, sent, loss = _race(replace(run, seed=options.seed), options.loss, deadline)
+        run = replace(run, seed=options.seed, width=options.width, lr=options.lr)
+        steps, seconds, sent, loss = _race(run, options.loss, deadline)
         reached = loss <= options.loss
         if run.codec == "dense" and reached:
             dense = seconds

@@ -26,6 +26,7 @@ class Run:
     seed: int = 0
     steps: int = 500
     lr: float = 4e-3
+    width: int = task.WIDTH
     ranks: int = 2
     strategy: str = "gather"
     decay: float = 1.0
@@ -37,7 +38,7 @@ class Run:
 class Trainer:
     def __init__(self, run: Run) -> None:
         torch.manual_seed(run.seed)
-        self.network = self._model = task.LanguageModel()
+        self.network = self._model = task.LanguageModel(run.width)
         self._data = torch.Generator().manual_seed(1000 * run.seed + dist.get_rank())
         self._optimizer = self._stepper = torch.optim.AdamW(
             self.network.parameters(), run.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True

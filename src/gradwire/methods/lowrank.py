@@ -53,7 +53,9 @@ class LowRank(Layered):
         if not top:
             return prepared.plan([], sparse=True)
         width = min(self.rank + _OVERSAMPLING, *shape)
-        subspace = analyse(prepared, values.reshape(shape), unit, width, 2 + 2 * self.effort)
+        subspace = analyse(
+            prepared, values.reshape(shape), unit, energy, width, 2 + 2 * self.effort
+        )
         strengths = subspace.strengths[: self.rank]
         if not strengths.size:
             return prepared.exact()

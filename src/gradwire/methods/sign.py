@@ -8,7 +8,7 @@ import numpy as np
 from ..dtypes import Array
 from .codebook import table_rounder
 from .job import Context
-from .stage import Quantizer, Rounder
+from .stage import SEGMENT_VALUES, Quantizer, Rounder
 from .statistics import moments
 
 
@@ -26,6 +26,11 @@ class Sign(Quantizer):
     @property
     def overshoots(self) -> bool:
         return self.norm == 2
+
+    @property
+    def segment_values(self) -> int:
+        # At a bit a value, only a long stream can pay for enough rANS lanes.
+        return 4 * SEGMENT_VALUES
 
     def prepare(self, values: Array, context: Context) -> Rounder:
         working, found = context.dtype.working, moments(values)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .prepared import Prepared
 
 # Long enough to hide a segment's framing and tables, short enough for its codes to stay in cache.
-SEGMENT_VALUES = 1 << 19
+SEGMENT_VALUES = 1 << 18
 
 # Makes the block for some values, given where they start among those that were prepared for.
 Rounder = Callable[[Array, int], Block]

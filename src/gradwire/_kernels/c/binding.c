@@ -12,7 +12,7 @@
 #include "tables.h"
 
 /* Work on fewer bytes than this is over before another thread could take the GIL. */
-enum { RELEASE_BYTES = 4096 };
+enum { RELEASE_BYTES = 32768 };
 
 static int level;
 

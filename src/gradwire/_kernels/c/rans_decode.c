@@ -306,7 +306,10 @@ INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens)
     if (lanes == 16) rounds_avx512(1, d, tables, n, tokens);
     /* Where late tokens have been common, gathering wins; the search gets another try in a while.
      */
-    if (lanes >= 32 && d->late > CHUNK / 16) {
+    if (lanes == 32 && d->depth > 5) {
+        /* So few lanes would wait for each step of the search. */
+        rounds_avx512(2, d, tables, n, tokens);
+    } else if (lanes >= 32 && d->late > CHUNK / 16) {
         if (lanes == 32) rounds_avx512(2, d, tables, n, tokens);
         if (lanes >= 64) rounds_avx512(lanes / 16, d, tables, n, tokens);
         d->late -= CHUNK / 128;

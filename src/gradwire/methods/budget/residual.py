@@ -25,6 +25,8 @@ _ON_TRELLIS = 0.60, 0.56, 2.0
 
 # A trellis needs a few steps in each of its lanes to gain anything, and loses where bits are rare.
 _TRELLIS_FROM_VALUES, _TRELLIS_FROM_BITS = 64, 0.4
+# With one code in so many not zero, listing them may be smaller; and, but for contexts, surely is.
+_MAYBE_SPARSE, _SURELY_SPARSE = 16, 256
 _PROBE_VALUES = 1 << 13
 _NORMAL_RANGE = {t.itemsize: (float(np.finfo(t).tiny), float(np.finfo(t).max)) for t in (F32, F64)}
 # A flat tensor is folded into rows of this length, so that its scale can vary along it.
@@ -117,11 +119,11 @@ class Band:
         codes = np.asarray(block.codes)
         if not native.symbol_width(codes):
             return [], error
-        choices = []
-        if self.positions is None:
+        choices, busy = [], codes.size if self._trellis else np.count_nonzero(codes)
+        if self.positions is None and (self._contexts or _SURELY_SPARSE * busy > codes.size):
             choices.append(written([Segment(layer, self.start, codes.size, None, block)], context))
-        if not choices or (not self._trellis and 16 * np.count_nonzero(codes) < codes.size):
-            places = np.flatnonzero(codes)
+        if not choices or _MAYBE_SPARSE * busy < codes.size:
+            places = (codes != 0).nonzero()[0]
             positions = places + self.start if self.positions is None else self.positions[places]
 
             def listed(part: Array, start: int) -> Block:

@@ -78,13 +78,21 @@ def _signs(rank: int, length: int) -> Array:
     return np.random.default_rng(0).integers(0, 2, (rank, length), np.int8).astype(F32) - 0.5
 
 
-def _start(wide: Array, rank: int, passes: int, warm: Array | None) -> Array:
+def _warm_start(wide: Array, warm: Array, energy: float, threads: int) -> Array | None:
+    """The first product, from the last message's basis; None if that sees next to nothing."""
+    rank, short = warm.shape
+    # Some of the signs stay, or lines that were empty last time would not be seen at all.
+    long = _times(np.asarray(warm + _signs(rank, short) * (0.02 / short**0.5), F32), wide, threads)
+    seen = np.empty(1)
+    native.energy(long.ravel("K"), seen)
+    # A random basis would see rank / short of the energy.
+    return long if seen[0] > 0.02 * energy * rank / short else None
+
+
+def _cold_start(wide: Array, rank: int, passes: int) -> Array:
     """Rows in the shorter space that lean towards the strong directions."""
     short, long = wide.shape
     signs = _signs(rank, short)
-    if warm is not None and warm.shape == (rank, short):
-        # Some of the signs stay, or a matrix whose lines have all moved would not be seen at all.
-        return np.asarray(warm + signs * (0.02 / short**0.5), F32)
     if passes > 2:
         return signs
     # With only one whole iteration to come, one on a few runs of columns is well worth its time.
@@ -99,19 +107,22 @@ def _start(wide: Array, rank: int, passes: int, warm: Array | None) -> Array:
 
 
 def find_subspace(
-    matrix: Array, rank: int, passes: int, warm: Array | None, threads: int
+    matrix: Array, energy: float, rank: int, passes: int, warm: Array | None, threads: int
 ) -> Subspace:
     """`matrix` is float32, with a largest magnitude near enough to 1 that its squares fit."""
     flipped = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if flipped else matrix
-    short = _start(wide, rank, passes, warm)
+    long = None
+    if warm is not None and warm.shape == (rank, len(wide)):
+        long = _warm_start(wide, warm, energy, threads)
+    if long is None:
+        long = _times(_cold_start(wide, rank, passes), wide, threads)
     for done in range(2, passes + 1, 2):
-        long = _times(short, wide, threads)
         # Applied to the next product, which is smaller than `long`.
         mixer = _orthonormalizer(long)
         short = product(mixer, _times(long, wide.T, threads))
         if done < passes:
-            short = _orthonormal(short)
+            long = _times(_orthonormal(short), wide, threads)
     gram, turn = product(short, short.T), np.empty((rank, rank), F32)
     native.diagonalize(gram, turn)
     order = np.argsort(-gram.diagonal(), kind="stable")

@@ -50,14 +50,17 @@ def magnitude(values: Array, exact: bool) -> tuple[float, float, float]:
     return top, unit, sums.squares * (sums.unit / unit) ** 2 if top else 0.0
 
 
-def analyse(prepared: Prepared, matrix: Array, unit: float, rank: int, passes: int) -> Subspace:
-    """With strengths in `unit`. Inside an `Encoder` it starts from, and leaves, a warm basis."""
+def analyse(
+    prepared: Prepared, matrix: Array, unit: float, energy: float, rank: int, passes: int
+) -> Subspace:
+    """With `energy` and strengths in `unit`. Inside an `Encoder` it starts from, and leaves, a warm basis."""
     warm, scaled = prepared.context.warm, matrix.dtype != F32 or not 2.0**-24 < unit < 2.0**24
     if scaled:
         matrix = np.multiply(matrix, 1 / unit, out=np.empty(matrix.shape, F32), dtype=np.float64)
     basis = warm.get("basis")
     basis = basis if isinstance(basis, np.ndarray) else None
-    found = find_subspace(matrix, rank, passes, basis, prepared.context.threads)
+    energy = energy if scaled else energy * unit**2
+    found = find_subspace(matrix, energy, rank, passes, basis, prepared.context.threads)
     if prepared.context.watched:
         warm["basis"] = found.basis
     return found if scaled else found._replace(strengths=found.strengths / unit)
@@ -83,7 +86,7 @@ class Tensor:
                 effort.rank, most_directions(*self._shape), max(min(self._shape) // effort.share, 8)
             )
             matrix = values.reshape(self._shape)
-            self._subspace = analyse(prepared, matrix, self.unit, rank, effort.passes)
+            self._subspace = analyse(prepared, matrix, self.unit, self.energy, rank, effort.passes)
             self._spectrum = Spectrum(self._subspace, self.energy)
             self.recalled = (remembered := self._recall()) is not None
             self.forecast = remembered or self._spectrum.forecast(matrix, self.unit)
