@@ -22,6 +22,7 @@ from .scales import Scales
 # They minimize error + SLOPE * step^2 * bits, on normal and on Student's t values.
 _ALONE = 0.96, 0.265, 1.15
 _ON_TRELLIS = 0.60, 0.56, 2.0
+_ON_BUSY_TRELLIS, _BUSY_FROM_BITS = (0.60, 0.42, 2.0), 1.4
 
 # A trellis needs a few steps in each of its lanes to gain anything, and loses where bits are rare.
 _TRELLIS_FROM_VALUES, _TRELLIS_FROM_BITS = 64, 0.4
@@ -47,7 +48,7 @@ class Band:
         self._row_z = 1 / np.maximum(self.scales.rows.scales, 2.0**-50)
         self._column_z = 1 / np.maximum(self.scales.columns.scales, 2.0**-12)
         self._contexts: Contexts | None = None
-        self._trellis = False
+        self._trellis, self._pricing = False, _ALONE
         self.alone = False
         # The last probe's notch, and the centroids and squared error that it found, in steps.
         self._probed: tuple[float, list[float], float] | None = None
@@ -55,10 +56,11 @@ class Band:
     def choose(self, notch: float, trellis: bool) -> None:
         """Settles what does not change with small moves of the step."""
         size, self._probed = self.matrix.size, None
-        self._trellis = trellis and self.positions is None and size >= _TRELLIS_FROM_VALUES
-        self._trellis = (
-            self._trellis and self.scales.typical_bits(round(notch)) > _TRELLIS_FROM_BITS
-        )
+        suited = trellis and self.positions is None and size >= _TRELLIS_FROM_VALUES
+        bits = self.scales.typical_bits(round(notch)) if suited else 0
+        self._trellis, self._pricing = bits > _TRELLIS_FROM_BITS, _ALONE
+        if self._trellis:
+            self._pricing = _ON_BUSY_TRELLIS if bits > _BUSY_FROM_BITS else _ON_TRELLIS
         if self.positions is None and size >= _FOLD_FROM:
             self._contexts = self.scales.contexts(notch)
 
@@ -70,7 +72,7 @@ class Band:
             contexts = contexts and contexts._replace(
                 row_classes=np.asarray(contexts.row_classes)[rows]
             )
-        share, price, cap = _ON_TRELLIS if self._trellis else _ALONE
+        share, price, cap = self._pricing
         least, most = _NORMAL_RANGE[matrix.itemsize]
         # Finer steps than this are beyond float32's arithmetic.
         step = max(size_of(notch) * share, self.scales.largest * 2.0**-23)

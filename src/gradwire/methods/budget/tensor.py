@@ -53,7 +53,7 @@ def magnitude(values: Array, exact: bool) -> tuple[float, float, float]:
 def analyse(
     prepared: Prepared, matrix: Array, unit: float, energy: float, rank: int, passes: int
 ) -> Subspace:
-    """With `energy` and strengths in `unit`. Inside an `Encoder` it starts from, and leaves, a warm basis."""
+    """`energy` and strengths are in `unit`. An `Encoder` gives, and gets back, a warm basis."""
     warm, scaled = prepared.context.warm, matrix.dtype != F32 or not 2.0**-24 < unit < 2.0**24
     if scaled:
         matrix = np.multiply(matrix, 1 / unit, out=np.empty(matrix.shape, F32), dtype=np.float64)
