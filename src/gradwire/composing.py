@@ -94,7 +94,7 @@ class Composer:
                 raise error.at(context.name) from error.__cause__
 
     def records(
-        self, context: Context, plan: Plan, made: list[Segment] | None = None
+        self, context: Context, plan: Plan, made: dict[int, Segment] | None = None
     ) -> Iterator[Unlinked]:
         name = context.name.encode() if isinstance(context.name, str) else b""
         try:

@@ -148,13 +148,14 @@ class Encoder:
         out, pending = MemorySink(), Pending(b"", True, self._epoch, Totals(), {}, {})
         composer.start(out.write)
         for context, plan in composer.plans(items, rules, partial(self._carry, carried=carried)):
-            made: list[Segment] = []
+            made: dict[int, Segment] = {}
             composer.add(composer.records(context, plan, made if context.watched else None))
             totals = Totals(bytes_in=context.size * context.dtype.size)
             if context.name in carried:
                 x, energy = carried.pop(context.name)
                 if math.isfinite(energy) or np.isfinite(x.values).all():
-                    left = self._settle(context, x, energy, plan.header, made, pending)
+                    segments = [made[place] for place in range(len(made))]
+                    left = self._settle(context, x, energy, plan.header, segments, pending)
                     totals += Totals(squared_input=energy, squared_error=left)
                 elif context.watched or context.feedback:
                     pending.finite = False

@@ -91,12 +91,10 @@ def subtract_sent(
     if header.sparse:
         places, values = paint_entries(header, segments)
         places = places if x.positions is None else x.positions.searchsorted(places)
-        before = x.values[places]
+        out, squares = x.values if context.feedback else x.values[:0].copy(), np.empty(2)
+        native.take_off(widen(values), places, x.values, out, squares)
         # Only these entries change, so the sum of squares is mended instead of taken again.
-        lost = energy_of(before)
-        left = _saturating(widen(values), before, before)
-        if context.feedback:
-            native.scatter(before, places, x.values)
+        lost, left = map(float, squares)
         return max(energy - lost, 0.0) + left
     if _can_peel(header, segments) and energy < _UNSATURATED:
         out = x.values if context.feedback else np.empty_like(x.values)
@@ -107,11 +105,8 @@ def subtract_sent(
         canvas.paint(segment)
     canvas.finish()
     decoded = widen(decoded if x.positions is None else decoded[x.positions])
-    return _saturating(decoded, x.values, x.values if context.feedback else decoded)
-
-
-def _saturating(sent: Array, values: Array, out: Array) -> float:
-    left = blend(sent, -1.0, values, out)
+    out = x.values if context.feedback else decoded
+    left = blend(decoded, -1.0, x.values, out)
     if not math.isfinite(left):
         native.clamp(out)
     return left

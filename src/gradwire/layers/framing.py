@@ -1,11 +1,10 @@
 """Putting tensors' segments into records, and records into a message."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from ..dtypes import Buffer
-from ..errors import CodecError
 from ..pool import run_in_order
 from ..wire import records
 from ..wire.fields import varint
@@ -21,33 +20,25 @@ def tensor_records(
     makers: Sequence[Callable[[], Segment]],
     coder: str,
     threads: int,
-    made: list[Segment] | None = None,
-) -> Iterator[Unlinked]:
-    """A tensor's records in order. Its segments are added to `made`, if that is given."""
+    made: dict[int, Segment] | None = None,
+) -> Iterable[Unlinked]:
+    """A tensor's records in order. Its segments go in `made` by place, if that is given."""
     if not makers:
-        yield seal(records.TENSOR, [header.write(number, name)])
-        return
+        return [seal(records.TENSOR, [header.write(number, name)])]
 
-    def record(place: int) -> tuple[Segment | None, Unlinked]:
+    def record(place: int) -> Unlinked:
         segment = makers[place]()
         parts = segment.written or segment.write(header.size, coder)
         if place == len(makers) - 1:
             parts = marked_last(parts)
+        if made is not None:
+            made[place] = segment
         start = varint(number) if place else header.write(number, name)
-        if sum(map(len, parts)) + len(start) > records.MAX_LENGTH:
-            raise CodecError(f"under coder({coder}) a segment outgrows the 16 MiB of a record")
-        kept = None if made is None else segment
-        return kept, seal(records.SEGMENT if place else records.TENSOR, [start, *parts])
+        return seal(records.SEGMENT if place else records.TENSOR, [start, *parts])
 
-    places = range(len(makers))
-    if threads == 1 or len(makers) == 1:
-        results: Iterator[tuple[Segment | None, Unlinked]] = map(record, places)
-    else:
-        results = run_in_order([partial(record, place) for place in places], threads)
-    for segment, unlinked in results:
-        if made is not None and segment:
-            made.append(segment)
-        yield unlinked
+    if len(makers) == 1:
+        return [record(0)]
+    return run_in_order([partial(record, place) for place in range(len(makers))], threads)
 
 
 def stored_size(header: Header, number: int, key: Key, segments: list[Segment]) -> int:

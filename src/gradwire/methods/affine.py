@@ -1,6 +1,7 @@
 """`affine`: evenly spaced levels that cover each block of values."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class Affine(Quantizer):
         if self.symmetric and self.levels < 3:
             raise CodecError("affine: symmetric needs at least 2 bits, or 3 bins")
 
-    @property
+    @cached_property
     def levels(self) -> int:
         """A symmetric grid has an odd number."""
         levels = self.bins or 1 << (self.bits or 0)
@@ -75,7 +76,7 @@ class Affine(Quantizer):
         # Otherwise zero is a level, or nearer levels exist, so no error exceeds its value.
         return self.levels == 2 or self.rounding == "stochastic"
 
-    @property
+    @cached_property
     def segment_values(self) -> int:
         block = self.block if isinstance(self.block, int) else 1
         return max(SEGMENT_VALUES // block, 1) * block

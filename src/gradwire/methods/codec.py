@@ -1,6 +1,7 @@
 """`Codec`: the stages that a codec string stands for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Self
 
@@ -90,7 +91,7 @@ class Codec:
         ]
         return " + ".join(texts) or "coder(auto)"
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         """Whether it keeps every bit. A codec of only `index` and `coder` is `lossless`."""
         return not (self.transform or self.selector) and isinstance(self.quantizer, Lossless | None)

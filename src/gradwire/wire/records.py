@@ -6,7 +6,7 @@ from typing import Any
 
 from .._kernels import native
 from ..dtypes import Buffer
-from ..errors import DecodeError
+from ..errors import CodecError, DecodeError
 from .fields import unassigned, varint
 from .limits import Limits
 from .refusals import refuse
@@ -59,8 +59,10 @@ def truncated(offset: int) -> DecodeError:
 
 
 def seal(kind: int, parts: list[Buffer]) -> Unlinked:
-    """`parts` are buffers of single bytes, at most MAX_LENGTH in all."""
+    """`parts` are buffers of single bytes."""
     length = sum(map(len, parts))
+    if length > MAX_LENGTH:
+        raise CodecError("under this coder a segment outgrows the 16 MiB of a record")
     shape = length | kind << 24
     checksum = crc32c(shape.to_bytes(4, "little"), 0)
     if length < _JOIN_BELOW:
@@ -84,7 +86,11 @@ class ChainWriter:
         fields, parts = record
         self._link = link_of(self.offset, self._link, fields)
         self.offset += HEADER_BYTES + (fields >> 32 & MAX_LENGTH)
-        self._write(HEADER.pack(self._link, fields))
+        head = HEADER.pack(self._link, fields)
+        if len(parts) == 1:
+            self._write(head + parts[0])
+            return
+        self._write(head)
         for part in parts:
             self._write(part)
 

@@ -31,8 +31,11 @@ INLINE unsigned token_top(token_form form, unsigned token) {
 
 /* a < b ? yes : no, without a branch: whether a word moves is as random as the data. */
 INLINE uint32_t if_below(uint32_t a, uint32_t b, uint32_t yes, uint32_t no) {
-#if defined(GW_AVX2)
+#if defined(__x86_64__)
     __asm__("cmp %2, %1\n\tcmovb %3, %0" : "+r"(no) : "r"(a), "ri"(b), "r"(yes) : "cc");
+    return no;
+#elif defined(__aarch64__)
+    __asm__("cmp %w1, %w2\n\tcsel %w0, %w3, %w0, lo" : "+r"(no) : "r"(a), "r"(b), "r"(yes) : "cc");
     return no;
 #else
     return no ^ ((no ^ yes) & (0u - (a < b)));

@@ -31,6 +31,10 @@ KERNEL(add_values) { return BY_REAL(a[1].item, add_values); }
 /* clamp(sum) */
 KERNEL(clamp) { return BY_REAL(a[0].item, clamp_all); }
 
+/* take_off(values, positions, x, x again or nothing, squares): the entries of x less the values,
+ * saturating. `squares` gets those entries' sums of squares, before and after. */
+KERNEL(take_off) { return BY_REAL(a[2].item, take_off); }
+
 /* accumulate(values, positions or nothing, factor, weight, pairs)
  * A pair is a sum and the weight of those who sent a value for it, which share a cache line. */
 KERNEL(accumulate) { return BY_REAL(a[4].item, accumulate); }
@@ -58,6 +62,28 @@ static int64_t R(add_values)(const gw_arg *a) {
 static int64_t R(clamp_all)(const gw_arg *a) {
     real *sum = a[0].data;
     for (size_t i = 0, n = a[0].n; i < n; i++) sum[i] = sum[i] == sum[i] ? R(clamp)(sum[i]) : 0;
+    return 0;
+}
+
+static int64_t R(take_off)(const gw_arg *a) {
+    const size_t n = a[0].n, d = a[2].n;
+    REQUIRE(a[0].item == sizeof(real) && a[1].item == 8 && a[1].n == n);
+    REQUIRE(a[3].item == sizeof(real) && (!a[3].n || a[3].n == d) && a[4].item == 8 && a[4].n == 2);
+    const real *values = a[0].data, *x = a[2].data;
+    const uint64_t *positions = a[1].data;
+    real *out = a[3].n ? a[3].data : NULL;
+    double before = 0, after = 0;
+    for (size_t i = 0; i < n; i++) {
+        const uint64_t at = positions[i];
+        REQUIRE(at < d);
+        if (i + AHEAD < n) prefetch(x, positions[i + AHEAD] * sizeof(real), 1);
+        const real left = R(clamp)(x[at] - values[i]);
+        before += (double)x[at] * (double)x[at];
+        after += (double)left * (double)left;
+        if (out) out[at] = left;
+    }
+    ((double *)a[4].data)[0] = before;
+    ((double *)a[4].data)[1] = after;
     return 0;
 }
 
