@@ -28,8 +28,9 @@ from samples import (
 
 import gradwire as gw
 from gradwire._kernels import LEVELS, use_simd
+from gradwire.methods.budget.subspace import product
 
-# An odd size past 2^19, so that most methods need several segments and every loop has a tail.
+# An odd size past 2^20, so that most methods need several segments and every loop has a tail.
 LONG = gradient(1031, 1051)
 
 
@@ -75,6 +76,37 @@ def test_every_encoding_and_coder_over_several_segments(index, coder):
 def test_every_code_width(coder):
     rules = {str(n): f"affine(bits={n + 1}, block=1000) + coder({coder})" for n in range(16)}
     assert_all_agree(lambda threads: both_ways([LONG[:80]] * 16, rules, threads))
+
+
+@each("shape", [(700, 3001), (3001, 700)])
+def test_a_matrix_large_enough_to_be_cut_into_bands(shape):
+    x = gradient(*shape)
+
+    def work(threads):
+        encoder = gw.Encoder("budget(bits=0.5)", threads=threads)
+        data = [encoder.encode(x) for _ in range(2)][-1]
+        return [
+            np.frombuffer(data, np.uint8),
+            gw.decode(data, threads=threads),
+            encoder.residuals[0],
+        ]
+
+    assert_all_agree(work)
+
+
+@each("shape", [(1, 1, 1), (5, 129, 300), (300, 257, 7), (32, 128, 48), (50, 3, 49)])
+def test_a_rough_product_is_near_the_exact_one_whatever_the_scale_of_a_line(shape):
+    height, inner, width = shape
+    p = normal((height, inner)) * np.logspace(-6, 6, height, dtype=F32)[:, None]
+    q = normal((inner, width), seed=1) * np.logspace(-6, 6, width, dtype=F32)
+    bound = 1e-3 * np.outer(np.linalg.norm(p, axis=1), np.linalg.norm(q, axis=0))
+    layouts = [
+        (f(p), g(q))
+        for f in (np.asarray, np.asfortranarray)
+        for g in (np.asarray, np.asfortranarray)
+    ]
+    assert all((abs(product(*pair, True) - p.astype(F64) @ q) <= bound).all() for pair in layouts)
+    assert_all_agree(lambda threads: [product(*pair, True) for pair in layouts])
 
 
 @each("tile", [16, 32, 64])
