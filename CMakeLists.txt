@@ -14,6 +14,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Contraction would change the bits of a result. The two -fno flags change none: they only say that
 # nobody reads errno or traps, which lets loops with comparisons vectorize.
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Wshadow)
+if(CMAKE_C_COMPILER_ID MATCHES "Clang")
+  # UNROLL is a hint, and some of its loops have a constant length for only some callers.
+  add_compile_options(-Wno-pass-failed)
+endif()
 if(GRADWIRE_WERROR)
   add_compile_options(-Werror)
 endif()
