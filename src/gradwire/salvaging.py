@@ -121,20 +121,21 @@ class _Salvager:
 
     def _guess_structure(self) -> int | None:
         """For want of the first link. Only a mapping has names, and only one of them is empty."""
-        unnamed, several = 0, False
+        unnamed = 0
         for record in self._records:
             if record.kind == records.TENSOR:
                 with suppress(DecodeError):
                     cursor = self._cursor(record)
-                    several |= cursor.varint("tensor number") > 0
+                    cursor.varint("tensor number")
                     if cursor.varint("name length"):
                         return records.MAPPING
                     unnamed += 1
+        # The preamble may be damaged too, so it must not decide what a tensor is called.
+        if unnamed:
+            return records.LIST if unnamed > 1 else None
         with suppress(DecodeError):
-            stated = records.read_preamble(self._data)
-            if unnamed < 2 and not (several and stated == records.SINGLE):
-                return stated
-        return records.LIST if unnamed > 1 else None
+            return records.read_preamble(self._data)
+        return None
 
     def _tensors(self) -> Iterator[tuple[int, list[_Piece], int]]:
         """Each number with its records, and the count of gaps by the time it must be over."""

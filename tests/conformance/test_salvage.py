@@ -244,3 +244,15 @@ def test_the_result_cannot_pass_for_a_decoded_message():
     assert not isinstance(found, Mapping) and not hasattr(found, "__getitem__")
     assert (found.structure, found.metadata) == ("mapping", {"step": 3})
     assert gw.salvage(b"").count is None and not gw.salvage(bytes(99)).intact
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("a", "")])
+@pytest.mark.parametrize("stated", range(3))
+def test_a_preamble_that_no_link_proves_does_not_name_a_tensor(names, stated):
+    tensors = [np.zeros(4, np.float32), np.ones(4, np.float32)]
+    data = bytearray(gw.encode(dict(zip(names, tensors, strict=True)) if names[0] else tensors))
+    data[5] = stated
+    data[6] ^= 1
+    found = gw.salvage(data)
+    assert (found.structure, list(found.intact)) == (None, [1])
+    assert found.intact[1].tolist() == [1] * 4
