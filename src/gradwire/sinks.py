@@ -1,7 +1,6 @@
 """Where a message's bytes go: memory, a stream as they come, or a path all at once."""
 
 import io
-import math
 import os
 import stat
 from contextlib import suppress
@@ -13,27 +12,25 @@ from .errors import InputError
 
 # Small records are gathered, so that a socket does not get a packet for each header.
 _GATHER = 1 << 16
-# Past each size, a message moves to that much room. glibc can reuse freed memory for the first. It
-# maps the second on its own, and such a mapping keeps its huge pages as it grows.
-_MOVES = ((2 << 20, 16 << 20), (32 << 20, 40 << 20), (math.inf, 0))
+# A shorter message does best in memory that the allocator has kept. glibc maps the larger room on
+# its own, and such a mapping keeps its huge pages as it grows.
+_LONG, _ROOM = 16 << 20, 40 << 20
 
 
 class MemorySink:
     """A BytesIO grows in place and hands over its buffer, so the output is never held twice.
 
-    A long message moves, early on, to memory in huge pages. Faulting in small ones can take
+    A long message moves once, to memory in huge pages. Faulting in small ones can take
     several times as long as encoding.
     """
 
     def __init__(self) -> None:
-        self._out, self._stage, self._size = io.BytesIO(), 0, 0
+        self._out, self._size = io.BytesIO(), 0
 
     def write(self, data: Buffer) -> None:
-        self._size += len(data)
-        limit, room = _MOVES[self._stage]
-        if self._size > limit:
-            start, self._stage = self.finish(), self._stage + 1
-            self._out = io.BytesIO(native.blank(room))
+        before, self._size = self._size, self._size + len(data)
+        if before <= _LONG < self._size:
+            start, self._out = self.finish(), io.BytesIO(native.blank(_ROOM))
             self._out.write(start)
         self._out.write(data)
 
