@@ -20,12 +20,13 @@ from .composing import Composer, checked_seed, keeps_nonfinite
 from .dtypes import Array, narrow, widen
 from .encoder_state import EncoderState, Stats, Totals
 from .errors import InputError
-from .feedback import Residual, blend, carry, energy_of, subtract_sent
+from .feedback import Residual, blend, carry, subtract_sent
 from .layers.header import Header, Key
 from .layers.segment import Segment
 from .methods.codec import Codec
 from .methods.job import Context, Entries
 from .methods.rules import CodecLike, Rules
+from .methods.statistics import energy_of
 from .pool import thread_count
 from .sinks import MemorySink
 from .sparse import Sparse

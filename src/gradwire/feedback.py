@@ -15,6 +15,7 @@ from .layers.header import Header
 from .layers.segment import Segment
 from .methods.budget.factors import subtract_factors
 from .methods.job import Context, Entries
+from .methods.statistics import energy_of
 from .pool import run_in_order
 from .values import GridBlock, LowRankBlock
 
@@ -42,13 +43,6 @@ def blend(x: Array, factor: float, y: Array, out: Array) -> float:
     """out = factor * x + y, and its sum of squares."""
     energy = np.empty(1)
     native.blend(x, factor, y, out, energy)
-    return float(energy[0])
-
-
-def energy_of(values: Array) -> float:
-    """The sum of squares, which is not finite unless the values are."""
-    energy = np.empty(1)
-    native.energy(values, energy)
     return float(energy[0])
 
 

@@ -26,8 +26,6 @@ from .wire.records import HEADER_BYTES, PREAMBLE_BYTES
 from .wire.refusals import out_of_memory, refuse
 from .wire.resync import Record, Resync
 
-__all__ = ["LostBytes", "LostTensors", "PartialTensor", "Salvaged", "salvage"]
-
 _LINK_BYTES = 4
 _NO_RECORD = "the tensor record is damaged or missing"
 

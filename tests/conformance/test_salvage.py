@@ -12,7 +12,7 @@ from fuzz.decoders import keyed
 from fuzz.forge import blocks, fields, ids, records, tensors
 from fuzz.generate import generate
 from fuzz.targets.salvage import assert_truthful
-from gradwire.salvaging import LostBytes
+from gradwire import LostBytes
 
 
 def salvage_checked(data, truth, base=None):

@@ -80,7 +80,7 @@ def write_stream(
         fields += [part for side in classes for part in write_stream(side, 8)]
         return RansPlan(symbols, width, decaying, contexts, hasty).write(fields)
     if coder == AUTO:
-        plan = _smallest(symbols, width, decaying, hasty) if symbols.size * width > 24 else None
+        plan = _smallest(symbols, width, decaying, hasty)
         if plan:
             return plan.write()
     elif coder == "rans":

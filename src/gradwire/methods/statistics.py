@@ -1,6 +1,6 @@
 """Ranges, norms and products of flat float arrays of any dtype, without overflow or underflow.
 
-Each is the same on every machine, and refuses non-finite values.
+Each is the same on every machine, and refuses non-finite values unless it says otherwise.
 """
 
 import math
@@ -71,6 +71,13 @@ def moments(values: Array, centre: float = 0.0) -> Moments:
             raise not_finite()
         total, magnitudes, squares = total + sums[0], magnitudes + sums[1], squares + sums[2]
     return Moments(unit, total, magnitudes, squares, zeros)
+
+
+def energy_of(values: Array) -> float:
+    """The sum of squares of working values. It refuses nothing, and is finite only if they are."""
+    energy = np.empty(1)
+    native.energy(values, energy)
+    return float(energy[0])
 
 
 def norm(values: Array, p: float) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from ..._kernels import native
 from ...dtypes import F32, F64, U8, Array
 from ...pool import run_in_order
+from ..statistics import energy_of
 
 # Directions weaker than this share of the strongest are mostly the rounding of rough products.
 _FAINTEST = 1e-3
@@ -83,10 +84,8 @@ def _warm_start(wide: Array, warm: Array, energy: float, threads: int) -> Array 
     rank, short = warm.shape
     # Some of the signs stay, or lines that were empty last time would not be seen at all.
     long = _times(np.asarray(warm + _signs(rank, short) * (0.02 / short**0.5), F32), wide, threads)
-    seen = np.empty(1)
-    native.energy(long.ravel("K"), seen)
     # A random basis would see rank / short of the energy.
-    return long if seen[0] > 0.02 * energy * rank / short else None
+    return long if energy_of(long.ravel("K")) > 0.02 * energy * rank / short else None
 
 
 def _cold_start(wide: Array, rank: int, passes: int) -> Array:
