@@ -16,6 +16,7 @@ from .errors import (
     CorruptError,
     DecodeError,
     GradwireError,
+    GradwireWarning,
     InputError,
     LimitError,
     MismatchError,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from .methods.codec import Codec
     from .methods.job import Context
     from .methods.registry import register_method
-    from .methods.rules import CodecLike, codec_for
+    from .methods.rules import CodecLike, Rule, codec_for, match_rules
     from .methods.stage import Quantizer, Selector
     from .salvaged import LostBytes, LostTensors, PartialTensor, Salvaged
     from .salvaging import salvage
@@ -57,7 +58,7 @@ _LATER = {
     "methods.codec": ("Codec",),
     "methods.job": ("Context",),
     "methods.registry": ("register_method",),
-    "methods.rules": ("CodecLike", "codec_for"),
+    "methods.rules": ("CodecLike", "Rule", "codec_for", "match_rules"),
     "methods.stage": ("Quantizer", "Selector"),
     "salvaged": ("LostBytes", "LostTensors", "PartialTensor", "Salvaged"),
     "salvaging": ("salvage",),
@@ -78,6 +79,7 @@ __all__ = [
     "Encoder",
     "Field",
     "GradwireError",
+    "GradwireWarning",
     "InputError",
     "LayerInfo",
     "LimitError",
@@ -91,6 +93,7 @@ __all__ = [
     "Pending",
     "Quantizer",
     "Reader",
+    "Rule",
     "Salvaged",
     "Selector",
     "Sparse",
@@ -107,6 +110,7 @@ __all__ = [
     "encode",
     "inspect",
     "load",
+    "match_rules",
     "register_coder",
     "register_method",
     "salvage",

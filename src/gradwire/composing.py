@@ -128,7 +128,8 @@ class Composer:
             # A subclass of str would get other random draws, and make a saved state unloadable.
             key = name_bytes(key).decode()
         source = read_tensor(key, tensor)
-        rule, codec = rules.find(key, source.shape, source.dtype.numpy)
+        rule = rules.find(key, source.shape, source.dtype.numpy)
+        codec = rule.codec
         context = Context(key, number, source, self._seed, self._keep, self._threads)
         context.index, context.coder = codec.index, codec.coder
         if self._base:
@@ -142,7 +143,7 @@ class Composer:
         groups: dict[Hashable, tuple[Codec, list[Prepared]]] = {}
         if rules.only:
             # Even a message with no tensors is held to its budget.
-            groups[None] = rules.only, []
+            groups[rules.only] = rules.only.codec, []
         for rule, codec, context, carried in jobs:
             if spans(codec):
                 try:

@@ -117,11 +117,14 @@ class Encoder:
         self,
         tensors: Any,
         *,
+        codec: CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> bytes:
         """The next message. If it raises, the encoder is as it was."""
-        pending = self.prepare(tensors, metadata=metadata, version=version)
+        # A subclass's `prepare` need not know of `codec`.
+        options: dict[str, Any] = {} if codec is None else {"codec": codec}
+        pending = self.prepare(tensors, metadata=metadata, version=version, **options)
         self.commit(pending)
         return pending.data
 
@@ -130,12 +133,13 @@ class Encoder:
         self,
         tensors: Any,
         *,
+        codec: CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> Pending:
         """A message for the current step, without changing the encoder."""
         structure, items = unpack(tensors)
-        rules, state = Rules(self.rules), self._state
+        rules, state = Rules(self.rules if codec is None else codec), self._state
         composer = Composer(
             structure,
             metadata=metadata,

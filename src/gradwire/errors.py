@@ -1,5 +1,7 @@
 """The errors, split by whose fault they are: the caller's, or the message's (`DecodeError`)."""
 
+import sys
+import warnings
 from typing import Self
 
 
@@ -7,6 +9,18 @@ def quoted(name: object) -> str:
     """A name fit for an error's text: escaped, since it may come from a stranger, and short."""
     text = repr(name)
     return text if len(text) <= 120 else text[:117] + "..."
+
+
+class GradwireWarning(UserWarning):
+    """A request was valid, but some of it had no effect."""
+
+
+def warn_caller(text: str) -> None:
+    """Warns at the line that called into gradwire, however deep the call has gone."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, GradwireWarning, stacklevel=level)
 
 
 class GradwireError(Exception):
