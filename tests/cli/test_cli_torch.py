@@ -81,9 +81,20 @@ def test_a_pickled_object_is_refused_by_name(cli, value, words):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("value", [torch.float16, list(range(5000)), 1 << 70])
-def test_a_value_with_no_form_is_dropped_only_on_request(cli, value):
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (torch.ones(1).untyped_storage(), "'extra' is a TypedStorage"),
+        (torch.Tensor, "'extra' is a _TensorMeta"),
+        ({torch.ones(1): 1}, "'extra' has a Tensor as a key"),
+        ({(1, torch.ones(1))}, "'extra' has a tuple as a member"),
+        (np.random.default_rng(0).bytes(70_000), "do not fit"),
+    ],
+    ids=["storage", "class", "key", "member", "long"],
+)
+def test_a_value_with_no_form_is_dropped_only_on_request(cli, value, words):
     torch.save({"w": torch.ones(1), "extra": value}, "in")
+    cli.refuses(2, words, *ENCODE)
     cli.refuses(2, "--tensors-only", *ENCODE)
     cli(*ENCODE, "--tensors-only")
     assert list(gw.load("m.gw")) == ["w"]

@@ -6,7 +6,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, TypeAlias
 
@@ -39,6 +39,33 @@ def mapped(file: File) -> mmap.mmap | bytes:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if length_of(file) else b""
 
 
+def _identity(file: str | IO[str]) -> tuple[int, int] | None:
+    """None for what keeps no data: a terminal or a socket may well be both input and output."""
+    try:
+        found = os.stat(file if isinstance(file, str) else file.fileno())
+    except OSError:
+        return None
+    keeps_data = stat.S_ISREG(found.st_mode) or stat.S_ISBLK(found.st_mode)
+    return (found.st_dev, found.st_ino) if keeps_data else None
+
+
+def _is_among(output: str | IO[str], inputs: Iterable[str | None]) -> bool:
+    found = _identity(output)
+    return found is not None and any(
+        found == _identity(sys.stdin if path == "-" else path) for path in inputs if path
+    )
+
+
+def check_standard_streams(inputs: Sequence[str | None]) -> None:
+    """Refuses `>> input` and its like, before anything is printed."""
+    if _is_among(sys.stderr, inputs):
+        # Even the complaint would damage the input, so the exit code alone must tell.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        raise Failure("standard error would write into an input")
+    if _is_among(sys.stdout, inputs):
+        raise Failure("standard output would write into an input: redirect it to another file")
+
+
 class Output:
     """Refuses a target at once, before any work. Not even `force` replaces a file in `keep`."""
 
@@ -46,20 +73,22 @@ class Output:
         self.path, self._force = path, force
         self.label = "standard output" if path == "-" else path
         self._is_stream = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
+        self.check_spares(keep)
         if path == "-":
             if sys.stdout.isatty():
                 raise Failure("the output is binary, and would go to a terminal: redirect it")
         elif os.path.isdir(path) or not os.path.basename(path):
             raise Failure(f"the output {path!r} is not a file's name")
         elif not self._is_stream and os.path.lexists(path):
-            for other in filter(None, keep):
-                with suppress(OSError):
-                    if os.path.samefile(path, other):
-                        raise Failure("the output would replace an input", source=path)
             if not force:
                 raise self._exists()
         elif not self._is_stream and not os.path.isdir(os.path.dirname(path) or "."):
             raise Failure("there is no such folder", source=os.path.dirname(path))
+
+    def check_spares(self, inputs: Iterable[str | None]) -> None:
+        """Standard output is left to `check_standard_streams`."""
+        if self.path != "-" and _is_among(os.path.realpath(self.path), inputs):
+            raise Failure("the output would replace an input", source=self.path)
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[File]:

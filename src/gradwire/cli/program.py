@@ -15,6 +15,7 @@ import gradwire as gw
 
 from .commands import codecs, compare, decode, demo, encode, inspect, verify
 from .failures import EXPECTED, Exit, Failure, report
+from .files import check_standard_streams
 
 _COMMANDS = {
     "demo": demo,
@@ -68,6 +69,8 @@ def _run(arguments: Sequence[str]) -> int:
         return Exit.DONE
     if options.command is None:
         parser.error("a command is needed")
+    given = vars(options)
+    check_standard_streams([given.get("input"), *given.get("inputs", ()), given.get("base")])
     return int(_COMMANDS[options.command].run(options))
 
 

@@ -54,6 +54,9 @@ def run(given: argparse.Namespace) -> Exit:
         base, limits = base_for(file, held), limits_for(file, given.no_limits)
         if given.salvage and is_damaged(mapped(file), base, limits):
             tensors, code = salvage(mapped(file), base, limits, given.partial)
+            if code != Exit.DONE:
+                # A base may be updated in place, but not by a part of the update.
+                output.check_spares([given.base])
         else:
             tensors, code = _streamed(file, base, limits, given.threads, progress), Exit.DONE
         kind = kind or ("npy" if tensors.structure == "tensor" else "safetensors")
@@ -62,7 +65,7 @@ def run(given: argparse.Namespace) -> Exit:
     if not given.quiet:
         say(f"{output.label}: {counted(len(tensors), 'tensor')}, {size(tensors.nbytes)}")
         if kind != "torch" and "torch" in tensors.metadata:
-            say("note: only a .pt output has the checkpoint's nesting and its other values")
+            say("note: only a .pt output has the checkpoint's nesting, types and other values")
     return code
 
 

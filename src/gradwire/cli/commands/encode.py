@@ -14,9 +14,10 @@ from ..failures import Exit, Failure, blaming
 from ..files import File, Output
 from ..formats.checkpoint import Array, Checkpoint
 from ..formats.choosing import open_base, open_checkpoint
-from ..formats.nesting import check_outline
 from ..progress import Progress
 from ..text import counted, figure, say, size
+
+_SHOWN_LOSSES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +93,8 @@ def run(given: argparse.Namespace) -> Exit:
                 written = _write_each(file, tensors, rules, settings)
             else:
                 written = _write_together(file, tensors, rules, settings)
+    if not given.tensors_only:
+        _note_losses(source.losses)
     if not given.quiet:
         rate = f", {figure(8 * written / source.value_count)} bits a value" if source.nbytes else ""
         sizes = (
@@ -118,11 +121,19 @@ def _rules(given: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]
 
 def _checked_metadata(source: Checkpoint) -> Mapping[str, Any] | None:
     try:
-        check_outline(source.metadata.get("torch"))
+        if source.refusal:
+            raise Failure(source.refusal)
         gw.encode({}, metadata=source.metadata)
     except (Failure, gw.InputError) as error:
         raise Failure(f"{error}; --tensors-only leaves out all but the tensors") from None
     return source.metadata or None
+
+
+def _note_losses(losses: list[str]) -> None:
+    for loss in losses[:_SHOWN_LOSSES]:
+        say(f"note: {loss}")
+    if rest := losses[_SHOWN_LOSSES:]:
+        say(f"note: and {counted(len(rest), 'more such change')}")
 
 
 def _counted(source: Checkpoint, progress: Progress) -> Checkpoint:

@@ -35,13 +35,16 @@ class Checkpoint(Mapping[str, Array]):
     """Tensors whose forms are known, and whose values are read on each look-up and not kept.
 
     `structure` is "mapping", "list" or "tensor"; outside a mapping, names are numbers as text.
-    `metadata` is whatever else it takes to write the file again.
+    `metadata` is whatever else it takes to write the file again. `refusal` says why there can be
+    none, and `losses` what would come back changed.
     """
 
     forms: dict[str, Form]
     fetch: Callable[[str], Array]
     structure: str = "mapping"
     metadata: dict[str, Any] = field(default_factory=dict)
+    refusal: str | None = None
+    losses: list[str] = field(default_factory=list)
 
     @classmethod
     def holding(cls, tensors: Any, metadata: dict[str, Any]) -> "Checkpoint":

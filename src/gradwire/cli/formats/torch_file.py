@@ -12,8 +12,9 @@ from ..failures import Failure, damaged, optional
 from ..files import File
 from ..messages import NO_LIMITS
 from ..text import say
+from . import outlines
 from .checkpoint import Array, Checkpoint, Form
-from .nesting import flatten, nest
+from .nesting import Flattened, nest
 
 
 def read(file: File) -> Checkpoint:
@@ -23,10 +24,13 @@ def read(file: File) -> Checkpoint:
         raise Failure("reading a torch checkpoint safely needs torch 2.6 or later")
     _check_sums(file)
     root = _load(torch, file)
-    tensors, outline = flatten(root, torch.is_tensor)
+    flat = Flattened(torch, root)
+    outline = outlines.pack(flat.outline, prefer_deflated=flat.has_attributes)
+    if outline is None and flat.has_attributes:
+        flat = Flattened(torch, root, keep_attributes=False)
+        outline = outlines.pack(flat.outline, prefer_deflated=False)
     single = torch.is_tensor(root)
-    if single:
-        tensors = {"0": root}
+    tensors = {"0": root} if single else flat.tensors
     forms = {}
     for name, tensor in tensors.items():
         try:
@@ -37,8 +41,14 @@ def read(file: File) -> Checkpoint:
     def fetch(name: str) -> Array:
         return _converted(name, tensors[name], "numpy")  # type: ignore[no-any-return]
 
-    metadata = {} if single or outline == ["tensors", len(tensors)] else {"torch": outline}
-    return Checkpoint(forms, fetch, "tensor" if single else "mapping", metadata)
+    refusal = None
+    if flat.refusals:
+        refusal = f"{flat.refusals[0]}, which a message cannot hold"
+    elif outline is None:
+        refusal = "the values that are not tensors do not fit in a message's metadata"
+    metadata = {} if outline in (["tensor"], ["tensors", len(tensors)]) else {"torch": outline}
+    structure = "tensor" if single else "mapping"
+    return Checkpoint(forms, fetch, structure, metadata, refusal, flat.losses)
 
 
 def _check_sums(file: File) -> None:
@@ -87,9 +97,9 @@ def write(file: File, tensors: Checkpoint) -> None:
     root: Any = flat
     if tensors.structure != "mapping":
         root = list(flat.values()) if tensors.structure == "list" else flat["0"]
-    elif "torch" in tensors.metadata:
+    if tensors.structure != "list" and "torch" in tensors.metadata:
         try:
-            root = nest(tensors.metadata["torch"], flat)
+            root = nest(torch, outlines.unpack(tensors.metadata["torch"]), flat)
         except ValueError as error:
             say(f"note: the checkpoint is written flat, since its outline does not fit: {error}")
     try:
