@@ -164,3 +164,30 @@ def test_a_terminal_gets_a_bar_and_no_binary(cli, tensors, monkeypatch):
         patch.setattr(sys, "stdout", terminal)
         cli.refuses(2, "terminal", "encode", "model.npz", "-o", "-")
     os.close(master)
+
+
+def with_bad_simd(*command):
+    environment = os.environ | {"GRADWIRE_SIMD": "mmx"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [Path(sys.executable).with_name("gradwire"), "codecs"],
+        [sys.executable, "-m", "gradwire"],
+        [sys.executable, "-W", "error", "-umgradwire", "encode", "-m", "x"],
+    ],
+)
+def test_a_bad_simd_level_is_one_line(command):
+    ran = with_bad_simd(*command)
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (2, "", 1)
+    assert ran.stderr.startswith("gradwire: GRADWIRE_SIMD is 'mmx'")
+
+
+@pytest.mark.parametrize("start", [["-m", "trainer"], ["trainer/__init__.py"]])
+def test_a_bad_simd_level_is_a_value_error_to_a_program(cli, start):
+    Path("trainer").mkdir()
+    Path("trainer/__init__.py").write_text("import gradwire")
+    ran = with_bad_simd(sys.executable, *start, "-m", "gradwire")
+    assert ran.stderr.splitlines()[-1].startswith("ValueError: GRADWIRE_SIMD is 'mmx'")

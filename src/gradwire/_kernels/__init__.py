@@ -4,6 +4,8 @@ A kernel returns a negative status where a message breaks a rule; `REFUSALS` nam
 """
 
 import os
+import re
+import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
@@ -62,4 +64,21 @@ def use_simd(level: str) -> None:
     _level = level
 
 
-use_simd(os.environ.get("GRADWIRE_SIMD", "").strip().lower() or _level)
+def _is_command_line() -> bool:
+    """Whether this process is `gradwire` or `python -m gradwire`."""
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    # Python puts "-m" there while it imports the package of the module that it will run.
+    if program == "-m" and len(sys.argv) <= len(sys.orig_argv):
+        program = re.sub(r"^-\w*?m", "", sys.orig_argv[-len(sys.argv)])
+    return program in ("gradwire", "gradwire.exe", "gradwire.__main__")
+
+
+try:
+    use_simd(os.environ.get("GRADWIRE_SIMD", "").strip().lower() or _level)
+except ValueError as error:
+    # Both forms of the command import the package before any code of theirs could catch this.
+    if not _is_command_line():
+        raise
+    if sys.stderr:
+        print(f"gradwire: {error}", file=sys.stderr)
+    sys.exit(2)  # The command's code for a mistake in usage.
