@@ -1,7 +1,7 @@
 """One message being written: what `encode`, `Writer` and `Encoder` have in common."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -18,9 +18,10 @@ from .methods.exact import Raw, plan_exact
 from .methods.job import Context, Entries, Plan
 from .methods.pipeline import plan_stages
 from .methods.prepared import Prepared
-from .methods.rules import Rules, spans
+from .methods.rules import Rule, Rules, spans
 from .methods.stage import Layered
 from .pool import thread_count
+from .ties import Ties
 from .wire.fields import varint
 from .wire.metadata import pack_metadata
 from .wire.records import HEADER_BYTES, MAPPING, Unlinked
@@ -78,17 +79,18 @@ class Composer:
         self, items: Iterable[tuple[Key, Any]], rules: Rules, carry: Carry | None = None
     ) -> Iterator[tuple[Context, Plan]]:
         """Tensors are read one at a time, unless a budget needs to see them together."""
-        jobs = (self._job(*item, n, rules, carry) for n, item in enumerate(items, self.count))
+        ties = Ties(items, self._base)
+        jobs = (self._job(*item, n, rules, ties, carry) for n, item in enumerate(items, self.count))
         planned: dict[int, Plan] = {}
         if rules.may_span:
             together = list(jobs)
             planned, jobs = self._plan_spans(together, rules), (job for job in together)
-        for _, codec, context, carried in jobs:
+        for rule, context, carried in jobs:
             try:
                 ready = context.number in planned
                 yield (
                     context,
-                    planned.pop(context.number) if ready else _plan(codec, context, carried),
+                    planned.pop(context.number) if ready else _plan(rule.codec, context, carried),
                 )
             except GradwireError as error:
                 raise error.at(context.name) from error.__cause__
@@ -121,9 +123,12 @@ class Composer:
         self.start(write)
         for context, plan in self.plans(items, rules):
             self.add(self.records(context, plan))
+        rules.warn_unused()
         return self.end()
 
-    def _job(self, key: Key, tensor: Any, number: int, rules: Rules, carry: Carry | None) -> "_Job":
+    def _job(
+        self, key: Key, tensor: Any, number: int, rules: Rules, ties: Ties, carry: Carry | None
+    ) -> "_Job":
         if self._structure == MAPPING:
             # A subclass of str would get other random draws, and make a saved state unloadable.
             key = name_bytes(key).decode()
@@ -137,24 +142,46 @@ class Composer:
             if isinstance(found, str):
                 raise InputError(found).at(key)
             context.base = found
-        return rule, codec, context, carry(context, codec) if carry else None
+        # A list has no names, and `[x] * n` is a way to draw n times.
+        if self._structure == MAPPING and source.dtype.is_float and not codec.is_exact:
+            context.first_name = ties.first_name(tensor, context, codec)
+        return rule, context, carry(context, codec) if carry else None
 
     def _plan_spans(self, jobs: "list[_Job]", rules: Rules) -> dict[int, Plan]:
-        groups: dict[Hashable, tuple[Codec, list[Prepared]]] = {}
-        if rules.only:
-            # Even a message with no tensors is held to its budget.
-            groups[rules.only] = rules.only.codec, []
-        for rule, codec, context, carried in jobs:
-            if spans(codec):
-                try:
-                    groups.setdefault(rule, (codec, []))[1].append(Prepared(context, carried))
-                except GradwireError as error:
-                    raise error.at(context.name) from None
+        """A budget codes a tied array once, and pays for it under each of its names."""
+        # Even a message with no tensors is held to its budget.
+        groups: dict[Rule, dict[Key, Prepared]] = {rules.only: {}} if rules.only else {}
+        tied = {context.first_name for _, context, _ in jobs if context.first_name != context.name}
+        for rule, context, carried in jobs:
+            if not spans(rule.codec):
+                continue
+            group = groups.setdefault(rule, {})
+            if first := group.get(context.first_name):
+                first.tied.append(context)
+                context.warm = first.context.warm
+                continue
+            if carried and context.first_name in tied:
+                # Segments may be views of these, which an Encoder overwrites after the first name.
+                carried = Entries(carried.values.copy(), carried.positions)
+            try:
+                group[context.first_name] = Prepared(context, carried)
+            except GradwireError as error:
+                raise error.at(context.name) from None
         planned: dict[int, Plan] = {}
-        for codec, tensors in groups.values():
-            assert isinstance(codec.quantizer, Layered)
-            plans = codec.quantizer.plan(tensors, self._framing(len(jobs)))
-            planned |= {t.context.number: plan for t, plan in zip(tensors, plans, strict=True)}
+        across: dict[Key, dict[Prepared, Plan]] = {}
+        for rule, group in groups.items():
+            method = rule.codec.quantizer
+            assert isinstance(method, Layered)
+            plans = method.plan(list(group.values()), self._framing(len(jobs)))
+            for (name, prepared), plan in zip(group.items(), plans, strict=True):
+                planned[prepared.context.number] = plan
+                if name in tied:
+                    # Its names may lie under several equal budgets.
+                    found = across.setdefault(name, {})
+                    found[prepared] = plan
+                    common = method.safest(found) if len(found) > 1 else None
+                    for one, own in found.items():
+                        planned |= {c.number: common or own for c in (one.context, *one.tied)}
         return planned
 
     def _framing(self, tensors: int) -> int:
@@ -163,7 +190,7 @@ class Composer:
         return empty.offset + HEADER_BYTES + len(varint(self.count + tensors))
 
 
-_Job = tuple[Hashable, Codec, Context, Entries | None]
+_Job = tuple[Rule, Context, Entries | None]
 
 
 def _plan(codec: Codec, context: Context, carried: Entries | None) -> Plan:

@@ -32,6 +32,14 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dtypes are compared by identity, so a copy must be the same object.
+        return _named, (self.name,)
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
+
 
 class _LateDType(DType):
     """ml_dtypes can take a second to import, so its dtypes get `numpy` only on first use."""

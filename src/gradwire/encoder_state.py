@@ -1,6 +1,7 @@
 """What an `Encoder` remembers, and its saved form, which every later release must still load."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
@@ -55,8 +56,14 @@ class Stats:
     total: Totals
 
 
-@dataclass
+def new_epoch() -> bytes:
+    return os.urandom(16)
+
+
+@dataclass(frozen=True, eq=False)
 class EncoderState:
+    """An encoder changes by replacing its whole state, which no interrupt can leave half done."""
+
     seed: int
     step: int = 0
     residuals: dict[Key, Residual] = field(default_factory=dict)
@@ -64,6 +71,19 @@ class EncoderState:
     warm: dict[Key, dict[str, Any]] = field(default_factory=dict)
     last: Totals = Totals()
     total: Totals = Totals()
+
+    # The rest is not saved.
+    # What a `Pending` was prepared against. A value, so that it lasts through copying.
+    epoch: bytes = field(default_factory=new_epoch)
+    # The globs that some step has had the chance to match.
+    judged: frozenset[str] = frozenset()
+    # Former residuals' memory, so that a step need not ask the system for fresh pages. Whoever
+    # wants one pops it.
+    spares: dict[Key, Array] = field(default_factory=dict)
+    # The residuals that no other encoder can see. Only these may become spares.
+    private: frozenset[Key] = frozenset()
+    # Whether another encoder has this epoch too, and so may commit the same `Pending`.
+    shared: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Arrays become gradwire messages: plain bytes, exact, and checksummed."""
@@ -96,12 +116,16 @@ class EncoderState:
                 f"expected an Encoder's state of version {STATE_VERSION}, not {version!r}"
             )
         try:
-            state = cls(int(saved["seed"]), saved["step"])
+            state = cls(
+                int(saved["seed"]),
+                saved["step"],
+                {key: _residual(key, one) for key, one in saved["residuals"].items()},
+                {key: _warm(message) for key, message in saved["warm"].items()},
+                Totals(**saved["last"]),
+                Totals(**saved["total"]),
+            )
             if not isinstance(state.step, int) or state.step < 0:
                 raise ValueError(f"its step is {state.step!r}")
-            state.residuals = {key: _residual(key, one) for key, one in saved["residuals"].items()}
-            state.warm = {key: _warm(message) for key, message in saved["warm"].items()}
-            state.last, state.total = Totals(**saved["last"]), Totals(**saved["total"])
             math.fsum(astuple(state.last) + astuple(state.total))
         except (GradwireError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"the Encoder's state is damaged: {error!r}") from error

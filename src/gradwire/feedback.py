@@ -70,6 +70,15 @@ def carry(
     return Entries(x, positions), energy
 
 
+def covering(x: Entries, other: Entries, source: Source) -> Entries:
+    """x, with a zero at each position that only `other` has."""
+    if x.positions is None:
+        return x
+    positions = None if other.positions is None else np.union1d(x.positions, other.positions)
+    size = source.size if positions is None else positions.size
+    return Entries(_spread(x.positions, x.values, positions, size), positions)
+
+
 def _spread(own: Array | None, values: Array, positions: Array | None, size: int) -> Array:
     if own is None:
         return values

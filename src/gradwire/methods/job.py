@@ -25,6 +25,7 @@ class Context:
             "coder",
             "dtype",
             "feedback",
+            "first_name",
             "index",
             "keep",
             "name",
@@ -40,6 +41,8 @@ class Context:
         self, name: Key, number: int, source: Source, seed: bytes, keep: bool, threads: int
     ) -> None:
         self.name, self.number, self.source, self.seed = name, number, source, seed
+        # Differs from `name` if the message has held the same array already.
+        self.first_name = name
         self.dtype, self.shape, self.size = source.dtype, source.shape, source.size
         # Whether non-finite values travel as they are, or are refused.
         self.keep = keep
@@ -57,7 +60,7 @@ class Context:
         """64 random bits, fixed by the seed, the step, the tensor's name and the purpose."""
         from hashlib import blake2b
 
-        text = ascii((self.name, *purpose)).encode()
+        text = ascii((self.first_name, *purpose)).encode()
         return int.from_bytes(blake2b(self.seed + text, digest_size=8).digest(), "little")
 
     def rng(self) -> "np.random.Generator":

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ..dtypes import widen
+import numpy as np
+
+from ..dtypes import F32, F64, Array, widen
 from ..errors import InputError
 from ..layers.transforms import as_matrix
 from .budget.coded import layer_of
@@ -17,8 +19,13 @@ from .statistics import require_finite
 
 # Rounding the factors adds this share to the error of the directions left out.
 _ROUNDING_SHARE = 0.005
+# But it takes at most this share of what the directions hold. Where they hold little of the matrix,
+# as in noise, a step set by the rest would round every factor to zero.
+_MOST_LOST = 0.1
 # Extra directions in the iteration, which make those that are kept converge sooner.
 _OVERSAMPLING = 8
+# An iteration that runs out of directions should have seen this share of the matrix.
+_SEEN = 0.999
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,14 +60,26 @@ class LowRank(Layered):
         if not top:
             return prepared.plan([], sparse=True)
         width = min(self.rank + _OVERSAMPLING, *shape)
-        subspace = analyse(
-            prepared, values.reshape(shape), unit, energy, width, 2 + 2 * self.effort
-        )
+        matrix, passes = values.reshape(shape), 2 + 2 * self.effort
+        subspace = analyse(prepared, matrix, unit, energy, width, passes)
+        found = subspace.strengths
+        if found.size < width and float(found @ found) < _SEEN * energy:
+            # The iteration starts from fixed signs, and some rows cancel under those.
+            context.warm["basis"] = _strongest_lines(matrix, unit, width)
+            subspace = analyse(prepared, matrix, unit, energy, width, passes)
         strengths = subspace.strengths[: self.rank]
-        if not strengths.size:
-            return prepared.exact()
-        missed = max(energy - float(strengths @ strengths), energy * 1e-6)
+        held = float(strengths @ strengths)
+        missed = min(max(energy - held, energy * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE)
         step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
         segments = factor_segments(subspace, strengths.size, step, unit, context)
         # Only values near the ends of the working type's range leave no scale for the factors.
         return prepared.plan([layer_of(segments)], sparse=False) if segments else prepared.exact()
+
+
+def _strongest_lines(matrix: Array, unit: float, count: int) -> Array:
+    """A basis of the shorter side that picks out the rows, or columns, with the largest norms."""
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    squares = np.square(np.divide(wide, unit, dtype=F64)).sum(1)
+    basis = np.zeros((count, len(wide)), F32)
+    basis[np.arange(count), np.argsort(-squares, kind="stable")[:count]] = 1
+    return basis

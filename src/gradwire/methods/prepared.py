@@ -25,12 +25,14 @@ class Prepared:
     """`entries` are the tensor's values, less the base; or `carried`, which are those plus a
     residual. Any that arithmetic cannot carry are zero there, and go in `patch` as they are."""
 
-    __slots__ = ("context", "entries", "patch", "patched")
+    __slots__ = ("context", "entries", "patch", "patched", "tied")
 
     def __init__(self, context: Context, carried: Entries | None = None) -> None:
         source = context.source
         self.context = context
         self.entries = carried or Entries(source.values, source.positions)
+        # The array's further names under the same budget. Each repeats its segments.
+        self.tied: list[Context] = []
         self.patch: Entries | None = None
         # Where the patch lies among the entries.
         self.patched: Array | None = None
@@ -45,6 +47,10 @@ class Prepared:
             require_finite(self.entries.values)
         except NonFiniteError:
             self._set_aside()
+
+    @property
+    def copies(self) -> int:
+        return 1 + len(self.tied)
 
     def _set_aside(self) -> None:
         source, values = self.context.source, widen(self.entries.values).copy()

@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import CodecError, quoted, warn_caller
 from ..layers.header import Key
 from .codec import Codec
+from .schedules import HOW_TO_CHOOSE, check_rule
 from .stage import Layered, Stage
 
 
@@ -62,7 +63,9 @@ class Rules:
             if not all(isinstance(glob, str) for glob in given):
                 raise CodecError("the keys of a mapping of rules are globs, such as '*.bias'")
             self.globs = {glob: _as_rule(codec, glob) for glob, codec in given.items()}
-        elif not self._function:
+        elif self._function:
+            check_rule(self._function)
+        else:
             self.only = _as_rule(given, "")
         known = [rule.codec for rule in ([self.only] if self.only else self.globs.values())]
         for codec in known:
@@ -74,7 +77,14 @@ class Rules:
         if self.only:
             return self.only
         if self._function:
-            rule = _as_rule(self._function(str(key), shape, dtype))
+            try:
+                given = self._function(str(key), shape, dtype)
+            except TypeError as error:
+                # With a frame below this one, the call was accepted and the fault lies within.
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+                raise CodecError(f"{error}: {HOW_TO_CHOOSE}") from None
+            rule = _as_rule(given)
             self._check(rule.codec)
             return rule
         for glob, rule in self.globs.items():

@@ -179,6 +179,10 @@ class Layered(Stage):
         """`framing` is the bytes of the message that belong to no tensor."""
         raise NotImplementedError
 
+    def safest(self, plans: "dict[Prepared, Plan]") -> Plan | None:
+        """Of one array's plans under several allowances, one that keeps within them all."""
+        raise NotImplementedError
+
 
 def code_type(levels: int) -> np.dtype[Any]:
     return U8 if levels <= 256 else U16

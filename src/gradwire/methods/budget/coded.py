@@ -27,7 +27,8 @@ def layer_of(segments: list[Segment]) -> Layer:
 
 
 class Coded:
-    """`error` is squared, in the tensor's own unit; an estimate until `measure` is called."""
+    """`error` is squared, in the tensor's own unit; an estimate until `measure` is called.
+    It is for one copy of a tied tensor, while `size` is for them all."""
 
     def __init__(self, prepared: Prepared, plan: Plan, error: float) -> None:
         context = prepared.context
@@ -36,6 +37,8 @@ class Coded:
         for segment in self.segments:
             segment.written = segment.written or segment.write(context.size, context.coder)
         self.size = stored_size(self.header, context.number, context.name, self.segments)
+        for other in prepared.tied:
+            self.size += stored_size(self.header, other.number, other.name, self.segments)
 
     def plan(self) -> Plan:
         return Plan(self.header, layer_of(self.segments))

@@ -53,7 +53,7 @@ class Control:
 
     def cost(self, tensor: Tensor, coded: Coded) -> float:
         if self._by_error:
-            return coded.error * (tensor.unit / self._unit) ** 2
+            return coded.error * (tensor.unit / self._unit) ** 2 * tensor.prepared.copies
         return coded.size - tensor.empty.size
 
     def run(self, allowance: float) -> list[Coded] | None:
@@ -86,8 +86,8 @@ class Control:
     def _curve(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, float]:
         """The curve that the allowance bounds, and what turns it into the allowance's unit."""
         if self._by_error:
-            return forecast.errors, (tensor.unit / self._unit) ** 2
-        return forecast.sizes, 1.0
+            return forecast.errors, (tensor.unit / self._unit) ** 2 * tensor.prepared.copies
+        return forecast.sizes, tensor.prepared.copies
 
     def _costs(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, Array]:
         notches, (curve, factor) = self._notches(tensor, forecast), self._curve(tensor, forecast)
@@ -196,7 +196,7 @@ class Control:
                 slope = (notch - previous[0]) / math.log(cost / previous[1])
                 guess = notch + slope * math.log(target / cost)
             else:
-                forecast.correct(notch, coded.size - tensor.empty.size, coded.error)
+                forecast.correct(notch, tensor.payload(coded), coded.error)
                 guess = self._solve(tensor, forecast, np.zeros(1), target)
             if (attempt > 2 and attempt % 2) or not over < direction * guess < under:
                 reach = 2.0 ** (attempt - 2)

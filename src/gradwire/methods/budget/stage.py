@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ...dtypes import widen
 from ...errors import BudgetError, GradwireError
 from ...wire.fields import varint
 from ...wire.records import HEADER_BYTES
@@ -13,7 +14,7 @@ from .coded import Coded
 from .control import ENOUGH, Control
 from .effort import EFFORTS
 from .finishing import exactly, might_fit_exactly, topped_up
-from .tensor import Tensor
+from .tensor import Tensor, magnitude
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +44,26 @@ class Budget(Layered):
         coded = {p.context.number: exactly(p) for p in tensors if not p.context.dtype.is_float}
         if self.error is None:
             fixed = framing + sum(one.size for one in coded.values())
-            results = self._within_size(floats, fixed, sum(p.context.size for p in tensors))
+            values = sum(p.context.size * p.copies for p in tensors)
+            results = self._within_size(floats, fixed, values)
         else:
             groups = [[prepared] for prepared in floats] if self.equalize else [floats]
             results = [one for group in groups for one in self._within_error(group, self.error)]
         coded |= {one.prepared.context.number: one for one in results}
         return [coded[prepared.context.number].plan() for prepared in tensors]
+
+    def safest(self, plans: dict[Prepared, Plan]) -> Plan | None:
+        def cost(prepared: Prepared, plan: Plan) -> float:
+            coded = Coded(prepared, plan, 0.0)
+            if self.error is None:
+                return coded.size
+            coded.measure(magnitude(widen(prepared.entries.values), exact=True)[1])
+            return coded.error
+
+        # Sizes depend a little on the tensor's number, so each allowance is asked for itself.
+        own = {prepared: cost(prepared, plan) for prepared, plan in plans.items()}
+        safe = (plan for plan in plans.values() if all(cost(p, plan) <= own[p] for p in own))
+        return next(safe, None)
 
     def _analysed(self, floats: list[Prepared]) -> list[Tensor]:
         tensors = []
@@ -95,7 +110,8 @@ class Budget(Layered):
             return [tensor.empty for tensor in tensors]
         unit = max(tensor.unit for tensor in busy)
         # The margin covers any other order of summing the same squares.
-        allowance = error * (1 - 1e-6) * math.fsum(t.energy * (t.unit / unit) ** 2 for t in busy)
+        energy = math.fsum(t.energy * (t.unit / unit) ** 2 * t.prepared.copies for t in busy)
+        allowance = error * (1 - 1e-6) * energy
         found = Control(busy, True, False, unit).run(allowance) if error else None
         results = found or [exactly(tensor.prepared) for tensor in busy]
         if found and might_fit_exactly(floats, sum(one.size for one in found)):

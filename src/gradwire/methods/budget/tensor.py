@@ -111,11 +111,15 @@ class Tensor:
     def learn(self, notch: float, coded: Coded) -> None:
         """Corrects the rough forecast, for another sweep and for an Encoder's next message."""
         forecast, context = self.forecast, self.prepared.context
-        forecast.correct(notch, coded.size - self.empty.size, coded.error)
+        forecast.correct(notch, self.payload(coded), coded.error)
         if context.watched and self._spectrum:
             context.warm.setdefault("age", 0.0)
             context.warm["curves"] = np.clip([forecast.sizes, forecast.errors], 0, 1e30).astype(F32)
             context.warm |= {"energy": self.energy, "flatness": self._spectrum.flatness}
+
+    def payload(self, coded: Coded) -> float:
+        """The bytes that a forecast is about: those of one copy, beyond an empty tensor's."""
+        return (coded.size - self.empty.size) / self.prepared.copies
 
     @property
     def layered(self) -> bool:
@@ -147,7 +151,7 @@ class Tensor:
     def _cost(self, notch: float) -> float:
         """Error and size together, at the rate at which this step trades one for the other."""
         coded = self.code(notch)
-        return coded.error + SLOPE * size_of(notch) ** 2 * 8 * coded.size
+        return coded.error + SLOPE * size_of(notch) ** 2 * 8 * coded.size / self.prepared.copies
 
     def _open_at(self, rank: int, step: float, notch: float, scratch: "Scratch") -> None:
         context, self._factors = self.prepared.context, []
