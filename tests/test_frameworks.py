@@ -116,3 +116,16 @@ def test_dlpack(torch):
     assert gw.encode(OnlyDLPack(x.T)) == gw.encode(x.T)
     assert gw.encode(OnlyDLPack(as_torch(narrow, torch))) == gw.encode(narrow)
     assert_same(gw.decode(gw.encode(x), like=OnlyDLPack(x)), x)
+
+
+def test_an_array_that_dlpack_cannot_export_is_read_while_torch_is_loaded(torch):
+    class OnSeveralDevices:
+        def __dlpack__(self, **options):
+            raise BufferError("only an array on one device can be exported")
+
+        def __array__(self, dtype=None, copy=None):
+            return x
+
+    x = normal((3, 4), BF16)
+    assert gw.encode(OnSeveralDevices()) == gw.encode(x)
+    assert_same(gw.decode(gw.encode(x), like=OnSeveralDevices()), x)

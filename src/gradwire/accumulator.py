@@ -2,12 +2,15 @@
 
 A message is decoded and checked in full before any sum changes, and its sparse tensors stay sparse
 throughout. Arithmetic is one rounded product and one rounded sum a value, in the order of arrival.
+Threads decode side by side, and take turns only to change or read the sums.
 """
 
+import copy
 import math
 import sys
+import threading
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from .decoding import parse
 from .dtypes import F32, F64, Array, Buffer, DType, narrow, widen
 from .errors import InputError, MismatchError, NonFiniteError
 from .expected import Expected
-from .frameworks import deliverer_for, deliverer_like
+from .frameworks import deliverer_for
 from .layers.header import Key
 from .layers.parser import StoredTensor
 from .methods.statistics import largest, moments
@@ -61,6 +64,8 @@ class Accumulator:
     the range. Integer and bool tensors are counters and flags, which no average suits: the result
     is their elementwise maximum over the messages, whatever the weights. With `max_norm`, a message
     whose floats have a greater 2-norm is scaled down to it first.
+
+    Any threads may share one. A copy or a pickle has sums of its own.
     """
 
     def __init__(
@@ -75,26 +80,48 @@ class Accumulator:
             raise InputError(f"max_norm must be above 0, not {max_norm!r}")
         self._expected, self._max_norm = Expected(like), max_norm
         self._limits, self._threads = Expected.limits(limits), thread_count(threads)
-        self._deliverers = {key: deliverer_like(t) for key, t in self._expected.tensors.items()}
+        self._deliverers = self._expected.deliverers()
+        self._lock = threading.RLock()
         self.reset()
+
+    @property
+    def count(self) -> int:
+        """How many messages have been added."""
+        with self._lock:
+            self._check_whole()
+            return self._count
+
+    @property
+    def weight(self) -> float:
+        """Their total weight."""
+        with self._lock:
+            self._check_whole()
+            return self._weight
 
     def reset(self) -> None:
         """Empties the accumulator."""
-        self.count, self.weight = 0, 0.0
-        self._sums = {
+        sums = {
             key: _Sum(dtype, math.prod(shape))
             for key, (dtype, shape) in self._expected.forms.items()
             if dtype.is_float or dtype.numpy.kind == "c"
         }
-        self._maxima: dict[Key, Array] = {}
-        self._spread: Key | None = None
+        with self._lock:
+            self._changing = True
+            self._sums, self._count, self._weight = sums, 0, 0.0
+            self._maxima: dict[Key, Array] = {}
+            self._spread: Key | None = None
+            self._changing = False
 
     @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
-        """Raises, and changes nothing, if the message is damaged, mismatched or not finite."""
+        """Raises, and changes nothing, if the message is damaged, mismatched or not finite.
+
+        An interrupted call adds all of the message or none, as `count` then shows, or else leaves
+        the accumulator refusing every use until `reset()`.
+        """
         weight = _checked_weight(weight)
         floats: list[tuple[Key, Array, Array, float]] = []
-        maxima, spread = {}, self._spread
+        others, spread = {}, None
         for tensor in self._parsed(data):
             key = tensor.key
             if spread is None and _spread_over_entries(tensor):
@@ -103,28 +130,37 @@ class Accumulator:
             if key in self._sums:
                 floats.append((key, *self._reals(key, decoded)))
             else:
-                maxima[key] = np.asarray(np.maximum(self._maxima.get(key, decoded), decoded))
+                others[key] = decoded
         factor = weight * self._clipping([values for _, _, values, _ in floats])
-        staged = [self._stage(*one, factor, weight) for one in floats]
-        # Nothing below can fail.
-        for own, pairs, positions, values, bound in staged:
-            if values.size and own.parts == 1:
-                native.accumulate(values, positions, factor, weight, pairs)
-            elif values.size:
-                native.accumulate(values, positions, factor, 0.0, pairs)
-                # The values have been used, so their memory can say whether either part was sent.
-                real, imaginary = values[::2], values[1::2]
-                np.copyto(real, imaginary, where=real == 0)
-                native.accumulate(values, positions, 0.0, weight, pairs)
-            own.pairs, own.bound = pairs, bound
-        self._maxima |= maxima
-        self.count, self.weight, self._spread = self.count + 1, self.weight + weight, spread
+        with self._lock:
+            self._check_whole()
+            staged = [self._stage(*one, factor, weight) for one in floats]
+            maxima = {
+                key: np.asarray(np.maximum(self._maxima.get(key, values), values))
+                for key, values in others.items()
+            }
+            # Only an interrupt can stop what follows. Undoing it would take a copy of every sum.
+            self._changing = True
+            for own, pairs, positions, values, bound in staged:
+                if values.size and own.parts == 1:
+                    native.accumulate(values, positions, factor, weight, pairs)
+                elif values.size:
+                    native.accumulate(values, positions, factor, 0.0, pairs)
+                    # The values have been used, so their memory can say if either part was sent.
+                    real, imaginary = values[::2], values[1::2]
+                    np.copyto(real, imaginary, where=real == 0)
+                    native.accumulate(values, positions, 0.0, weight, pairs)
+                own.pairs, own.bound = pairs, bound
+            self._maxima, self._count, self._weight = maxima, self._count + 1, self._weight + weight
+            self._spread = spread if self._spread is None else self._spread
+            self._changing = False
 
     def sum(self) -> Any:
         """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype."""
-        return self._results(
-            {key: own.pairs[:, 0].copy() for key, own in self._sums.items()}, False
-        )
+        with self._lock:
+            self._check_whole()
+            sums = {key: own.pairs[:, 0].copy() for key, own in self._sums.items()}
+            return self._results(sums, False)
 
     @ieee
     def mean(self, over: str = "all") -> Any:
@@ -135,25 +171,45 @@ class Accumulator:
         """
         if over not in ("all", "senders"):
             raise InputError(f"over must be 'all' or 'senders', not {over!r}")
-        if not self.weight:
-            raise InputError("there is no mean yet: no message with any weight has been added")
-        if over == "senders" and self._spread is not None:
-            why = "a transformed or low-rank layer has no senders for single entries"
-            raise InputError(f"mean(over='senders') cannot be taken: {why}").at(self._spread)
-        means = {}
-        for key, own in self._sums.items():
-            sums, weights = own.pairs.T
-            mean: Array
-            with np.errstate(over="ignore"):
-                if over == "all":
-                    mean = sums / self.weight
-                else:
-                    senders: Array = np.repeat(weights[:: own.parts], own.parts)
-                    mean = np.divide(sums, senders, out=np.zeros_like(sums), where=senders > 0)
-            # Rounding can lift a mean of the very largest values past them.
-            native.clamp(mean)
-            means[key] = mean
-        return self._results(means, True)
+        with self._lock:
+            self._check_whole()
+            if not self._weight:
+                raise InputError("there is no mean yet: no message with any weight has been added")
+            if over == "senders" and self._spread is not None:
+                why = "a transformed or low-rank layer has no senders for single entries"
+                raise InputError(f"mean(over='senders') cannot be taken: {why}").at(self._spread)
+            means = {key: self._mean(own, over) for key, own in self._sums.items()}
+            return self._results(means, True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Sums change in place, so even a shallow copy needs its own.
+        with self._lock:
+            self._check_whole()
+            return vars(self) | {"_sums": copy.deepcopy(self._sums), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
+
+    def _check_whole(self) -> None:
+        if self._changing:
+            why = "a call was interrupted while it changed the sums"
+            raise InputError(f"the accumulator may hold part of a message, since {why}: reset() it")
+
+    def _mean(self, own: _Sum, over: str) -> Array:
+        sums, weights = own.pairs.T
+        mean: Array
+        with np.errstate(over="ignore"):
+            if over == "all":
+                mean = sums / self._weight
+            else:
+                senders: Array = np.repeat(weights[:: own.parts], own.parts)
+                mean = np.divide(sums, senders, out=np.zeros_like(sums), where=senders > 0)
+        # Rounding can lift a mean of the very largest values past them.
+        native.clamp(mean)
+        return mean
 
     def _parsed(self, data: Buffer) -> list[StoredTensor]:
         try:
@@ -196,12 +252,12 @@ class Accumulator:
     ) -> tuple[_Sum, Array, Array, Array, float]:
         own = self._sums[key]
         pairs, bound = own.pairs, own.bound + factor * top
-        if not max(bound, self.weight + weight) < math.inf:
+        if not max(bound, self._weight + weight) < math.inf:
             raise NonFiniteError("the sum could overflow float64, so nothing was added").at(key)
         # float32 would lose a small factor itself, or its product with small values.
         tiny = 0 < factor < 2.0**-60 or 0 < weight < 2.0**-60
         tiny = tiny or (0 < factor < 1 and 0 < factor * top < 2.0**-100)
-        if pairs.dtype == F32 and (tiny or max(bound, self.weight + weight) > 2.0**127):
+        if pairs.dtype == F32 and (tiny or max(bound, self._weight + weight) > 2.0**127):
             pairs = pairs.astype(F64)
         return own, pairs, positions, values.astype(pairs.dtype, copy=False), bound
 
@@ -209,7 +265,7 @@ class Accumulator:
         results = {}
         for key, (dtype, shape) in self._expected.forms.items():
             if key not in reals:
-                values = self._maxima[key].copy() if self.count else np.zeros(shape, dtype.numpy)
+                values = self._maxima[key].copy() if self._count else np.zeros(shape, dtype.numpy)
             else:
                 values, parts = reals[key], self._sums[key].parts
                 if as_like:

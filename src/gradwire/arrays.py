@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,13 +91,14 @@ def as_array(value: Any) -> Array:
     try:
         return np.from_dlpack(value)
     except Exception as error:
-        # NumPy takes neither bfloat16 nor another device's memory this way.
-        try:
-            if hasattr(value, "__array__") and "torch" not in sys.modules:
+        # NumPy takes neither bfloat16 nor other devices' memory this way, and JAX exports no array
+        # that lies on several devices.
+        if hasattr(value, "__array__"):
+            with suppress(Exception):
                 return np.asarray(value)
+        with suppress(Exception):
             return from_torch(sys.modules["torch"].from_dlpack(value))
-        except Exception:
-            raise InputError(f"the array cannot be read through DLPack: {error}") from None
+        raise InputError(f"the array cannot be read through DLPack: {error}") from None
 
 
 def _flat(array: Array, dtype: DType) -> Array:

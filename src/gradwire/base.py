@@ -25,7 +25,7 @@ class Base:
     def digest(self) -> bytes:
         import hashlib
 
-        digest = hashlib.sha256()
+        digest, checksums = hashlib.sha256(), {}
         for key in sorted(self._tensors, key=name_bytes) if self._named else self._tensors:
             source, name = (
                 read_tensor(key, self._tensors[key]),
@@ -36,8 +36,12 @@ class Base:
             digest.update(struct.pack(f"<BB{len(shape)}Q", source.dtype.id, len(shape), *shape))
             data = source.dense().view(U8)
             digest.update(data.data)
-            self._checksums[key] = crc32c(data, 0)
+            checksums[key] = crc32c(data, 0)
+        self._checksums = checksums
         return digest.digest()
+
+    def same_as(self, other: "Base") -> bool:
+        return self._tensors is other._tensors or self.digest == other.digest
 
     def find(self, key: Key, dtype: DType, shape: tuple[int, ...]) -> Array | str:
         """The flat elements of that tensor, or why there are none."""

@@ -67,6 +67,11 @@ class Build:
             canvas.abandon()
             raise located(error, tensor) from error.__cause__
 
+    def wait(self) -> None:
+        """Afterwards no thread is at work on the tensor, so it can be copied."""
+        if self._canvas:
+            self._canvas.wait()
+
     def finish(self, deliver: Deliverer) -> Any:
         header = self._tensor.header
         if self._canvas:

@@ -11,7 +11,8 @@ from .base import Base, check_digest, elements_under
 from .building import Build, located
 from .dtypes import Buffer
 from .errors import DecodeError, InputError
-from .expected import Expected, memory_of, store
+from .expected import Expected
+from .filling import Destinations
 from .frameworks import deliverer_for, deliverer_like
 from .layers.header import ADD
 from .layers.parser import Counting, Parser, StoredTensor, open_message
@@ -67,7 +68,9 @@ def decode(
     if out is not None:
         if like is not None or not dense:
             raise InputError("out is filled as it is: it takes neither like nor dense=False")
-        _decode_into(data, Expected(out), under, limits, workers)
+        destinations = Destinations(out)
+        stored = parse(destinations.apart(data), limits, "dense", destinations.expected, under)[1]
+        destinations.fill(stored, under, workers)
         return out
     expected = None if like is None else Expected(like)
     structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, under)
@@ -77,25 +80,6 @@ def decode(
             deliver = deliverer_like(expected.tensors[tensor.key])
         results[tensor.key] = Build(tensor, under, dense, workers).finish(deliver)
     return pack(structure, results)
-
-
-def _decode_into(
-    data: Buffer, out: Expected, base: Base | None, limits: Limits | None, threads: int
-) -> None:
-    memories = {key: memory_of(key, tensor) for key, tensor in out.tensors.items()}
-    tensors = parse(data, limits, "dense", out, base)[1]
-    # Tied weights are one memory under two names. If `out` is the base too, writing the first
-    # would change what the second is a difference from, so differences wait until all are built.
-    waiting = []
-    for tensor in tensors:
-        memory = None if tensor.header.based else memories[tensor.key]
-        elements = Build(tensor, base, True, threads, memory).finish(deliverer_for("numpy"))
-        if tensor.header.based:
-            waiting.append((tensor.key, elements))
-        else:
-            store(out.tensors[tensor.key], elements if memory is None else None)
-    for key, elements in waiting:
-        store(out.tensors[key], elements)
 
 
 def check_values(tensor: StoredTensor) -> None:

@@ -1,6 +1,5 @@
 """`like` and `out`: the tensors that a receiver expects."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .arrays import as_array, unpack
-from .dtypes import Array, DType
+from .dtypes import DType
 from .errors import InputError, MismatchError, quoted
-from .frameworks import dtype_of, from_torch, is_torch, to_torch
+from .frameworks import Deliverer, deliverer_like, dtype_of, is_torch
 from .layers.header import Header, Key
 from .sparse import Sparse
 from .wire.limits import DEFAULT_LIMITS, Limits, limits_or_default
@@ -39,6 +38,15 @@ class Expected:
                 self.forms[key] = dtype_of(tensor), tuple(tensor.shape)
             except InputError as error:
                 raise error.at(key) from None
+            except RuntimeError as error:
+                raise InputError(f"the tensor has no shape: {error}").at(key) from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy only checks messages, so it does without the tensors, which may be a model's."""
+        return vars(self) | {"tensors": {}}
+
+    def deliverers(self) -> dict[Key, Deliverer]:
+        return {key: deliverer_like(tensor) for key, tensor in self.tensors.items()}
 
     @staticmethod
     def limits(given: Limits | None) -> Limits:
@@ -66,29 +74,3 @@ class Expected:
         if missing:
             others = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise MismatchError(f"the message lacks {quoted(missing[0])}{others}").at(missing[0])
-
-
-def memory_of(key: Key, tensor: Any) -> Array | None:
-    """The flat memory of a tensor of `out`, if a decoder can write straight into it."""
-    if is_torch(tensor) and str(tensor.layout) == "torch.strided" and not tensor.is_meta:
-        if 0 in tensor.stride() and not tensor.is_contiguous():
-            raise InputError("out holds an expanded tensor, whose elements overlap").at(key)
-        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-            return None
-        tensor = from_torch(tensor)
-    if not isinstance(tensor, np.ndarray) or not tensor.flags.writeable:
-        raise InputError("out must hold writable NumPy arrays or strided torch tensors").at(key)
-    plain = tensor.flags.c_contiguous and tensor.flags.aligned and tensor.dtype.isnative
-    return np.asarray(tensor).reshape(-1) if plain else None
-
-
-def store(tensor: Any, elements: Array | None) -> None:
-    """Finishes a tensor of `out`: `elements` is None if they were written in place."""
-    if not is_torch(tensor):
-        if elements is not None:
-            tensor[...] = elements
-    elif elements is None:
-        # Autograd must learn of a write that went round it.
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
-    else:
-        tensor.detach().copy_(to_torch(elements))

@@ -88,6 +88,8 @@ class StreamSink:
 class PathSink(StreamSink):
     """A new file beside the target, which takes the target's place only when it is whole."""
 
+    _temporary: str | None = None
+
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         if os.fspath(path).endswith(os.sep):
             raise InputError(f"expected the path of a file, not of a folder: {os.fspath(path)!r}")
@@ -95,7 +97,7 @@ class PathSink(StreamSink):
             mode: int | None = os.stat(path).st_mode
         except FileNotFoundError:
             mode = None
-        self._target, self._temporary = os.path.realpath(path), None
+        self._target, self._process = os.path.realpath(path), os.getpid()
         if mode is not None and not stat.S_ISREG(mode):
             # A pipe or a device cannot be replaced.
             super().__init__(open(path, "wb", buffering=0))  # noqa: SIM115
@@ -117,13 +119,22 @@ class PathSink(StreamSink):
         self._stream.close()
         if self._temporary:
             os.replace(self._temporary, self._target)
+            self._temporary = None
 
     def abandon(self) -> None:
-        with suppress(OSError):
+        # There is no stream if the constructor was interrupted.
+        with suppress(OSError, AttributeError):
             self._stream.close()
         if self._temporary:
             with suppress(OSError):
                 os.unlink(self._temporary)
+            self._temporary = None
+
+    def __del__(self) -> None:
+        # Not weakref.finalize, which could run before an exit handler that closes the writer.
+        # A forked child leaves the file to its parent.
+        if self._temporary and self._process == os.getpid():
+            self.abandon()
 
 
 def open_sink(target: Any) -> StreamSink:

@@ -52,5 +52,9 @@ class Sparse:
         source = read_tensor(None, self)
         return deliverer_like(self)(source.dense().reshape(self.shape))
 
+    def __getstate__(self) -> object:
+        # Pickle's oldest protocols take a class with slots only if it defines this.
+        return super().__getstate__()
+
     def __repr__(self) -> str:
         return f"Sparse({len(self.values)} entries, shape={self.shape})"

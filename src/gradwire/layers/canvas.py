@@ -79,6 +79,11 @@ class Canvas:
         if self._sum is not None:
             self._settle()
 
+    def wait(self) -> None:
+        """Lets the threads finish the segments given so far, and raises what they found."""
+        if self._pipeline:
+            list(self._pipeline.drain())
+
     def abandon(self) -> None:
         """Waits until no thread is writing to `out`."""
         if self._pipeline:
@@ -86,7 +91,7 @@ class Canvas:
 
     def _close_layer(self) -> None:
         if self._pipeline:
-            list(self._pipeline.drain())
+            self.wait()
         if self._filled < self._out.size:
             (self._out if self._sum is None else self._sum)[self._filled :] = 0
             self._filled = self._out.size
