@@ -14,7 +14,8 @@
 /* Work on fewer bytes than this is over before another thread could take the GIL. */
 enum { RELEASE_BYTES = 32768 };
 
-static int level;
+/* The only state that changes after import, so nothing here needs the GIL. */
+static _Atomic int level;
 
 static PyObject *call(PyObject *index, PyObject *const *given, Py_ssize_t count) {
     const gw_entry *entry = gw_kernels + PyLong_AsSize_t(index);
@@ -111,6 +112,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     level = gw_best_level();
     PyObject *module = PyModule_Create(&definition);
     int failed = !module || PyModule_AddIntConstant(module, "BEST_LEVEL", level);
+#if defined(Py_GIL_DISABLED)
+    failed = failed || PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     for (size_t k = 0; !failed && k < gw_kernel_count; k++) {
         PyObject *index = PyLong_FromSize_t(k);
         PyObject *function = index ? PyCFunction_New(kernel_functions + k, index) : NULL;
