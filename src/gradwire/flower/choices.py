@@ -1,6 +1,7 @@
 """Which codec each tensor of a model gets, and which tensors stay exact."""
 
-from collections.abc import Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -57,10 +58,44 @@ class ExactTensors:
 
 
 def checked(codec: gw.CodecLike) -> gw.CodecLike:
-    """A misspelling shows when the strategy is made, and not in the first round."""
-    if isinstance(codec, Mapping) and not _are_globs(codec):
-        raise gw.CodecError("the keys of a mapping of rules are globs, such as '*.bias'")
+    """A misspelling or a schedule shows when the strategy is made, and not in the first round."""
+    gw.match_rules(codec, {}, warn=False)
     if not callable(codec):
         for one in codec.values() if isinstance(codec, Mapping) else [codec]:
-            gw.Codec.parse(str(gw.Codec.of(one)))
+            # It travels as text, which a stage that is not registered cannot.
+            gw.Codec.parse(str(one.codec if isinstance(one, gw.Rule) else gw.Codec.of(one)))
+    elif not _takes_three(codec):
+        raise gw.CodecError(
+            "a function must take (name, shape, dtype). CompressedStrategy takes no schedule: "
+            "to change the uplink's codec, set strategy.codec between rounds"
+        )
     return codec
+
+
+def _takes_three(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind("name", "shape", "dtype")
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature, so only calling it will tell.
+        pass
+    return True
+
+
+class RuleMatcher:
+    """Gives each tensor that is not exact its rule, and warns of an unused glob only once."""
+
+    def __init__(self) -> None:
+        self._judged: list[str] = []
+
+    def match(self, codec: gw.CodecLike, model: Tensors, exact: set[str]) -> dict[str, gw.Rule]:
+        globs = list(codec) if isinstance(codec, Mapping) else []
+        # An exact tensor needs no rule, but a glob that matches one is no mistake.
+        forms = {
+            name: (tensor.shape, tensor.dtype)
+            for name, tensor in model.items()
+            if name not in exact or any(_matches(name, glob) for glob in globs)
+        }
+        rules = gw.match_rules(codec, forms, warn=globs != self._judged)
+        self._judged = globs
+        return {name: rule for name, rule in rules.items() if name not in exact}

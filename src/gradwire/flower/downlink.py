@@ -6,6 +6,7 @@ client gets the steps that it has missed, or the whole copy if that is shorter. 
 base by digest, so a client whose copy is wrong refuses it.
 """
 
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from flwr.app import ArrayRecord, Context
 
 import gradwire as gw
 
-from .protocol import NAME, Tensors, log, to_record, to_tensors, wrap
+from . import state
+from .protocol import Tensors, log, to_record, to_tensors, wrap
 
-_COPY = f"{NAME}.copy"
 _EXACT, _WHOLE = "exact", "whole"
 # A client runs its server's code and takes its model at any size, with or without compression.
 _TRUSTING = gw.Limits(max_bytes=1 << 63, max_tensors=1 << 32, max_name_bytes=1 << 16)
@@ -32,11 +33,12 @@ def _distance(a: Tensors, b: Tensors) -> float:
 class Downlink:
     """The server's side. `given` is the model as the clients have it after the last `publish`."""
 
-    def __init__(self, codec: gw.CodecLike, seed: int | None) -> None:
-        self._codec, self._seed = codec, seed
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
         self._published: Tensors = {}
         self._copy: Tensors = {}
         self._whole: bytes | None = None
+        self._no_change: bytes | None = None
         self._exact = b""
         # The latest steps, the last of which leads to `_version`; and each client's version.
         self._steps: list[bytes] = []
@@ -45,22 +47,25 @@ class Downlink:
         self.given: Tensors = {}
         self.exact_at: list[int] = []
 
-    def publish(self, model: Tensors, exact: set[str]) -> None:
+    def publish(self, model: Tensors, exact: set[str], rules: dict[str, gw.Rule]) -> None:
+        def codec(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> gw.Rule:
+            return rules[name]
+
         rest = {name: tensor for name, tensor in model.items() if name not in exact}
         if not self._version or _forms(rest) != _forms(self._copy):
             # A codec that cannot serve this model should fail before any client has trained.
-            gw.encode(rest, self._codec, base=rest)
+            gw.encode(rest, codec, base=rest)
             self._advance(rest, [])
         # A round's evaluation and the next round's training send the same model.
         elif not all(np.array_equal(rest[name], self._published[name]) for name in rest):
-            self._step(rest)
+            self._step(rest, codec)
         self._published, self.given = rest, model | self._copy
         self.exact_at = [place for place, name in enumerate(model) if name in exact]
         self._exact = gw.encode({name: model[name] for name in model if name in exact})
 
-    def _step(self, model: Tensors) -> None:
+    def _step(self, model: Tensors, codec: gw.CodecLike) -> None:
         seed = None if self._seed is None else self._seed + self._version
-        step = gw.encode(model, self._codec, base=self._copy, seed=seed)
+        step = gw.encode(model, codec, base=self._copy, seed=seed)
         copy = gw.decode(step, base=self._copy, like=model)
         # A codec whose error exceeds its input, such as randk, would drive the copy ever further.
         if _distance(copy, model) > _distance(self._copy, model):
@@ -69,7 +74,7 @@ class Downlink:
         self._advance(copy, [*self._steps, step])
 
     def _advance(self, copy: Tensors, steps: list[bytes]) -> None:
-        self._copy, self._steps, self._whole = copy, steps, None
+        self._copy, self._steps, self._whole, self._no_change = copy, steps, None, None
         self._version += 1
         # A longer history would cost more to send than the copy.
         excess = sum(map(len, steps)) - sum(tensor.nbytes for tensor in copy.values())
@@ -81,13 +86,21 @@ class Downlink:
         behind = self._version - self._held.pop(node, -1)
         parts = {_EXACT: self._exact} if self.exact_at else {}
         if behind <= len(self._steps):
-            missed = self._steps[len(self._steps) - behind :]
+            missed = self._steps[len(self._steps) - behind :] or [self._empty_step()]
             if behind <= 1 or sum(map(len, missed)) < len(self._whole_copy()):
                 return wrap(parts | {str(n): step for n, step in enumerate(missed)})
         return wrap(parts | {_WHOLE: self._whole_copy()})
 
     def confirm(self, node: int) -> None:
         self._held[node] = self._version
+
+    def forget_clients(self) -> None:
+        self._held = {}
+
+    def _empty_step(self) -> bytes:
+        """Its digest stops a client whose context went back in time from using an old copy."""
+        self._no_change = self._no_change or gw.encode(self._copy, base=self._copy)
+        return self._no_change
 
     def _whole_copy(self) -> bytes:
         self._whole = self._whole or gw.encode(self._copy)
@@ -100,13 +113,17 @@ def receive(record: ArrayRecord, exact_at: list[int], context: Context) -> Tenso
     exact = gw.decode(parts.pop(_EXACT), limits=_TRUSTING) if exact_at else {}
     if _WHOLE in parts:
         copy = gw.decode(parts.pop(_WHOLE), limits=_TRUSTING)
-    elif _COPY in context.state:
-        copy = to_tensors(context.state.array_records[_COPY])
+    elif state.COPY in context.state:
+        copy = to_tensors(context.state.array_records[state.COPY])
     else:
         raise gw.MismatchError("this client has lost its copy of the model, and will be sent one")
-    for key in sorted(parts, key=int):
-        copy = gw.decode(parts[key], base=copy, like=copy)
-    context.state[_COPY] = to_record(copy)
+    steps = [parts[key] for key in sorted(parts, key=int)]
+    digest = sha256(b"".join(steps)).digest()
+    # A message that is tried again finds its steps already taken.
+    for step in steps if digest != state.fields(context).get("steps") else ():
+        copy = gw.decode(step, base=copy, like=copy)
+    context.state[state.COPY] = to_record(copy)
+    state.update(context, steps=digest)
     items = list(copy.items())
     for place, item in zip(exact_at, exact.items(), strict=True):
         items.insert(place, item)

@@ -1,15 +1,24 @@
 """The client's side."""
 
+import copy
 from collections.abc import Callable
 
-from flwr.app import Context, Error, Message
+from flwr.app import ArrayRecord, Context, Error, Message
 from flwr.common.constant import ErrorCode
 
 import gradwire as gw
 
+from . import state
 from .downlink import receive
-from .protocol import NAME, Instructions, model_key, replaced, to_record, to_tensors, wrap
+from .protocol import NAME, Instructions, log, model_key, replaced, to_record, to_tensors, wrap
 from .uplink import encode_update
+
+# Records that only Flower's older API sends, where no server can ask for compression.
+_UNSUPPORTED = {
+    "secaggplus_configs": "SecAgg+, whose masked updates cannot be compressed",
+    "fitins.parameters": "NumPyClient or Client: it needs the Message API",
+    "evaluateins.parameters": "NumPyClient or Client: it needs the Message API",
+}
 
 
 def compression_mod(
@@ -19,31 +28,45 @@ def compression_mod(
 
     List it first, so that the other mods see ordinary arrays. Its state is in `context.state`.
     """
+    state.enter_run(context)
     if not message.has_content() or NAME not in message.content.config_records:
+        _warn_if_unsupported(message, context)
         return call_next(message, context)
     try:
         told = Instructions.from_record(message.content.config_records[NAME])
         record = message.content.array_records[told.record]
         if told.exact_at is None:
-            # Read now, since the client's function may train in the record that it is given.
-            given = to_tensors(record)
+            # The client's function may train in the record that it is given.
+            given, record = to_tensors(record), ArrayRecord(dict(record))
         else:
             given = receive(record, told.exact_at, context)
             record = to_record(given)
     except gw.GradwireError as error:
         return _refusal(message, error)
-    message.content = replaced(message.content, {NAME: None, told.record: record})
-    reply = call_next(message, context)
+    # The caller's message stays as it came, so that it can be tried again.
+    plain = copy.copy(message)
+    plain.content = replaced(message.content, {NAME: None, told.record: record})
+    reply = call_next(plain, context)
     if told.choices is None or reply.has_error():
         return reply
     if (key := model_key(reply.content, told.record)) is not None:
         try:
             trained = to_tensors(reply.content.array_records[key])
-            data = encode_update(given, trained, told, context)
+            request = f"{message.metadata.message_id} {message.metadata.created_at!r}"
+            data = encode_update(given, trained, told, context, request)
         except gw.GradwireError as error:
             return _refusal(message, error)
         reply.content = replaced(reply.content, {key: wrap({NAME: data})})
     return reply
+
+
+def _warn_if_unsupported(message: Message, context: Context) -> None:
+    keys = list(message.content) if message.has_content() else []
+    found = [why for key, why in _UNSUPPORTED.items() if key in keys]
+    # Each message may get a process of its own, so only the context can remember.
+    if found and not state.fields(context).get("warned"):
+        log.warning("gradwire's compression_mod does nothing with %s", found[0])
+        state.update(context, warned=True)
 
 
 def _refusal(message: Message, error: gw.GradwireError) -> Message:

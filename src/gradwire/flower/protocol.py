@@ -5,6 +5,7 @@ travels as the data of an Array with a serialization type of its own, in the pla
 """
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeAlias
@@ -22,6 +23,9 @@ NAME = "gradwire"
 VERSION = 1
 # Among `Instructions.choices`: a tensor that is sent as it is, and not as a change.
 WHOLE = -1
+# As `Instructions.decay`: drop the feedback that is held, and keep the next. A client of version
+# 0.1.0 would fail on a new field, but scaling its residuals by this has the same effect.
+FORGET = math.ulp(0.0)
 
 # Under Flower's logger, so that it reaches `flwr log`.
 log = logging.getLogger("flwr.gradwire")
@@ -31,6 +35,7 @@ log = logging.getLogger("flwr.gradwire")
 class Instructions:
     """`record` is the key of the model. `choices` gives each of its tensors one of `codecs`.
 
+    Tensors with the same choice share a budget, so `codecs` may list one text twice.
     With no choices, the reply is left alone. `exact_at` is set if the model comes compressed, and
     lists the places in it of the tensors that are not part of the client's copy.
     """

@@ -1,5 +1,6 @@
 """The server's side: a wrapper round another strategy, as Flower's privacy strategies are."""
 
+import copy
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -8,14 +9,15 @@ from typing import Any, NamedTuple
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 import gradwire as gw
 
-from .choices import ExactTensors, checked
+from .choices import ExactTensors, RuleMatcher, checked
 from .downlink import Downlink
 from .layouts import misfits, weight_key
 from .protocol import (
+    FORGET,
     NAME,
     WHOLE,
     Instructions,
@@ -27,7 +29,9 @@ from .protocol import (
     to_record,
     to_tensors,
 )
-from .uplink import check_budgets, check_plain, decode_update
+from .state import check_size
+from .training import Training, begin_on, digest, last_on
+from .uplink import check_budgets, check_plain, decode_update, residual_bytes
 
 
 @dataclass
@@ -64,6 +68,7 @@ class CompressedStrategy(Strategy):
     reaches it as an error. `downlink` is a codec for the model's way to the clients. Tensors that
     match a glob in `exact` are never approximated, and by default those are the `BUFFERS`. The
     other arguments are those of each client's `Encoder`. `traffic` has an entry for each round.
+    Any other public attribute is that of the wrapped strategy.
     """
 
     def __init__(
@@ -85,14 +90,51 @@ class CompressedStrategy(Strategy):
             raise gw.InputError(f"decay must be from 0 to 1, not {decay!r}")
         if seed is not None and not (isinstance(seed, int | Integral) and 0 <= seed < 1 << 63):
             raise gw.InputError(f"seed must be None or an integer from 0 to 2^63, not {seed!r}")
-        self.strategy, self.codec, self._downlink_codec = strategy, checked(codec), downlink
+        self.codec = checked(codec)
         self.traffic: dict[int, Traffic] = {}
+        # After the others, which must stay the wrapper's own whatever the strategy has.
+        self.strategy = strategy
+        self._downlink_codec = None if downlink is None else checked(downlink)
         self._decay = float(decay) if error_feedback else 0.0
         self._seed = None if seed is None else int(seed)
         self._exact = ExactTensors(exact)
-        self._downlink = None if downlink is None else Downlink(checked(downlink), self._seed)
+        self._downlink = None if downlink is None else Downlink(self._seed)
         self._budgets_checked: Instructions | None = None
         self._sent: dict[int, _Sent] = {}
+        self._up_rules, self._down_rules = RuleMatcher(), RuleMatcher()
+        self._training = Training()
+        self._run_id: int | None = None
+        self._warned: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._passes_through(name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.strategy, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A setting such as `fraction_train` would otherwise read back as set, and do nothing.
+        if self._passes_through(name):
+            setattr(self.strategy, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _passes_through(self, name: str) -> bool:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        # There is no strategy yet while the object is being made, copied or unpickled.
+        return not own and hasattr(vars(self).get("strategy"), name)
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        """As `Strategy.start`. State is kept only if the model is the last call's result."""
+        model = digest(initial_arrays)
+        if self._training.result != model:
+            self.traffic = {}
+            self._downlink = self._downlink and Downlink(self._seed)
+        elif self._downlink and last_on(grid) != self._training:
+            self._downlink.forget_clients()
+        self._training = begin_on(grid, model)
+        result = super().start(grid, initial_arrays, *args, **kwargs)
+        self._training.result = digest(result.arrays) if result.arrays else model
+        return result
 
     def summary(self) -> None:
         log.info("\t├──> gradwire: %s up, %s down", self.codec, self._downlink_codec or "plain")
@@ -113,7 +155,7 @@ class CompressedStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies, sent = self._receive(server_round, replies)
+        replies, sent = list(replies), self._sent
         contents, dropped = {}, {}
         for reply in replies:
             node = reply.metadata.src_node_id
@@ -124,34 +166,48 @@ class CompressedStrategy(Strategy):
                     dropped[node] = str(error)
         if key := weight_key(self.strategy):
             dropped |= misfits(contents, key)
-        self.traffic[server_round].dropped |= dropped
-        for place, reply in enumerate(replies):
+        # The caller's replies stay as they came, so that a call that fails can be made again.
+        checked_replies = [copy.copy(reply) for reply in replies]
+        for place, reply in enumerate(checked_replies):
             node = reply.metadata.src_node_id
             if node in dropped:
                 why = dropped[node]
                 log.warning("Round %d: dropped the reply of node %d: %s", server_round, node, why)
                 # As an error and not a gap, since privacy strategies must know who is missing.
                 failure = Error(ErrorCode.UNKNOWN, f"dropped by gradwire: {why}")
-                replies[place] = Message(failure, reply_to=sent[node].message)
+                checked_replies[place] = Message(failure, reply_to=sent[node].message)
             elif node in contents:
                 reply.content = contents[node]
-        return self.strategy.aggregate_train(server_round, replies)
+        self.traffic.setdefault(server_round, Traffic()).dropped |= dropped
+        result = self.strategy.aggregate_train(server_round, checked_replies)
+        self._note_replies(server_round, replies)
+        for node in contents:
+            self._training.clear(node)
+        return result
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        replies, _ = self._receive(server_round, replies)
-        return self.strategy.aggregate_evaluate(server_round, replies)
+        replies = list(replies)
+        result = self.strategy.aggregate_evaluate(server_round, list(replies))
+        self._note_replies(server_round, replies)
+        return result
 
     def _send(
         self, server_round: int, messages: list[Message], arrays: ArrayRecord, training: bool
     ) -> list[Message]:
         self._sent = {}
+        if self._downlink and messages and messages[0].metadata.run_id != self._run_id:
+            # Clients drop their copies when a run ends.
+            self._downlink.forget_clients()
+            self._run_id = messages[0].metadata.run_id
         # Messages usually share one record. Each is kept here, so that its id stays its own.
         plans: dict[int, tuple[ArrayRecord, tuple[Instructions, Tensors, Tensors] | None]] = {}
         for message in messages if training or self._downlink else ():
             content, node = message.content, message.metadata.dst_node_id
             if (key := _outgoing_key(content, arrays)) is None:
+                if content.array_records:
+                    self._warn_once("cannot tell which ArrayRecord is the model, so sends it plain")
                 continue
             if node in self._sent or NAME in content:
                 raise gw.InputError(
@@ -163,6 +219,8 @@ class CompressedStrategy(Strategy):
             if (plan := plans[id(record)][1]) is None:
                 continue
             told = replace(plan[0], record=key)
+            if told.decay and self._training.is_stale(node):
+                told = replace(told, decay=FORGET)
             changes: dict[str, Any] = {NAME: told.to_record()}
             if self._downlink and told.exact_at is not None:
                 changes[key] = self._downlink.record_for(node)
@@ -183,48 +241,52 @@ class CompressedStrategy(Strategy):
         if training:
             told = self._uplink(model, exact)
         # The clients' common copy can follow only one model: a client's own is sent plain.
-        if self._downlink and is_global:
-            self._downlink.publish(model, exact)
-            told, given = replace(told, exact_at=self._downlink.exact_at), self._downlink.given
+        downlink = self._downlink if is_global else None
+        copied = sum(model[name].nbytes for name in model.keys() - exact) if downlink else 0
+        check_size(residual_bytes(model, told), copied)
+        if training and told != self._budgets_checked:
+            check_budgets(model, told)
+            self._budgets_checked = told
+        if downlink and self._downlink_codec is not None:
+            rules = self._down_rules.match(self._downlink_codec, model, exact)
+            downlink.publish(model, exact, rules)
+            told, given = replace(told, exact_at=downlink.exact_at), downlink.given
         return told, model, given
 
     def _uplink(self, model: Tensors, exact: set[str]) -> Instructions:
-        codecs: dict[str, int] = {}
-        choices = []
-        for name, tensor in model.items():
-            # The server applies the rules, since a function cannot be sent to a client.
-            form = tensor.shape, tensor.dtype
-            codec = None if name in exact else gw.codec_for(self.codec, name, *form)
-            if codec is None or codec.is_exact:
-                choices.append(WHOLE)
-            else:
-                choices.append(codecs.setdefault(str(codec), len(codecs)))
-        told = Instructions(
-            record="", codecs=list(codecs), choices=choices, decay=self._decay, seed=self._seed
+        # The server applies the rules, since a function cannot be sent to a client.
+        rules = self._up_rules.match(self.codec, model, exact)
+        numbers: dict[gw.Rule, int] = {}
+        choices = [
+            WHOLE
+            if name in exact or rules[name].codec.is_exact
+            else numbers.setdefault(rules[name], len(numbers))
+            for name in model
+        ]
+        codecs = [str(rule.codec) for rule in numbers]
+        return Instructions(
+            record="", codecs=codecs, choices=choices, decay=self._decay, seed=self._seed
         )
-        if told != self._budgets_checked:
-            check_budgets(model, told)
-            self._budgets_checked = told
-        return told
 
-    def _receive(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[list[Message], dict[int, _Sent]]:
-        replies, sent, self._sent = list(replies), self._sent, {}
+    def _note_replies(self, server_round: int, replies: list[Message]) -> None:
         self.traffic.setdefault(server_round, Traffic()).up += sum(map(_array_bytes, replies))
         for reply in replies:
-            one = sent.get(reply.metadata.src_node_id)
+            one = self._sent.get(reply.metadata.src_node_id)
             if self._downlink and one and one.told.exact_at is not None and reply.has_content():
                 self._downlink.confirm(reply.metadata.src_node_id)
-        return replies, sent
 
-    @staticmethod
-    def _restored(content: RecordDict, sent: _Sent) -> RecordDict:
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("gradwire's CompressedStrategy %s", text)
+
+    def _restored(self, content: RecordDict, sent: _Sent) -> RecordDict:
         if (key := model_key(content, sent.told.record)) is None:
             raise gw.MismatchError(f"the reply has no model under the key {sent.told.record!r}")
         record = content.array_records[key]
         if not is_wrapped(record):
             tensors = check_plain(to_tensors(record), sent.model, sent.given)
+            self._warn_once("got an uncompressed reply: does every client list compression_mod?")
         elif list(record) == [NAME]:
             tensors = decode_update(record[NAME].data, sent.model, sent.given, sent.told)
         else:

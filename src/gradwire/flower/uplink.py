@@ -5,26 +5,25 @@ Every other tensor travels whole and exact. Both sides can tell which is which, 
 """
 
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
 import msgpack
 import numpy as np
-from flwr.app import ConfigRecord, Context
+from flwr.app import Context
 
 import gradwire as gw
 
-from .protocol import NAME, WHOLE, Instructions, Tensor, Tensors
-
-_FEEDBACK = f"{NAME}.feedback"
+from . import state
+from .protocol import FORGET, WHOLE, Instructions, Tensor, Tensors
 
 
 def _wide(tensor: Tensor) -> np.dtype[Any]:
     return np.promote_types(tensor.dtype, np.float32)
 
 
-def _lossy(model: Tensors, told: Instructions) -> dict[str, str]:
-    codecs, choices = told.codecs or [], told.choices or []
-    return {name: codecs[n] for name, n in zip(model, choices, strict=True) if n != WHOLE}
+def _lossy(model: Tensors, told: Instructions) -> dict[str, int]:
+    return {name: n for name, n in zip(model, told.choices or [], strict=True) if n != WHOLE}
 
 
 def _check_shapes(model: Tensors, shapes: Mapping[Any, tuple[int, ...]]) -> None:
@@ -37,9 +36,11 @@ def _check_shapes(model: Tensors, shapes: Mapping[Any, tuple[int, ...]]) -> None
             raise gw.MismatchError(found).at(name)
 
 
-def _encoder(lossy: Mapping[str, str], told: Instructions, node: int) -> gw.Encoder:
-    def rule(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
-        return lossy.get(name, "lossless")
+def _encoder(lossy: Mapping[str, int], told: Instructions, node: int) -> gw.Encoder:
+    rules = [gw.Rule(gw.Codec.parse(text), str(n)) for n, text in enumerate(told.codecs or [])]
+
+    def rule(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> gw.Rule | str:
+        return rules[lossy[name]] if name in lossy else "lossless"
 
     return gw.Encoder(
         rule,
@@ -50,6 +51,11 @@ def _encoder(lossy: Mapping[str, str], told: Instructions, node: int) -> gw.Enco
     )
 
 
+def residual_bytes(model: Tensors, told: Instructions) -> int:
+    lossy = _lossy(model, told) if told.decay else {}
+    return sum(model[name].size * _wide(model[name]).itemsize for name in lossy)
+
+
 def check_budgets(model: Tensors, told: Instructions) -> None:
     """A budget that the headers exceed would fail on every client, in every round."""
     lossy = _lossy(model, told)
@@ -57,10 +63,12 @@ def check_budgets(model: Tensors, told: Instructions) -> None:
     _encoder(lossy, told, 0).prepare(zeros)
 
 
-def encode_update(given: Tensors, trained: Tensors, told: Instructions, context: Context) -> bytes:
-    """If it raises, the feedback in the context is as it was."""
+def encode_update(
+    given: Tensors, trained: Tensors, told: Instructions, context: Context, request: str
+) -> bytes:
+    """`request` identifies the server's message. If it raises, the context is as it was."""
     _check_shapes(given, {name: tensor.shape for name, tensor in trained.items()})
-    lossy = {n: codec for n, codec in _lossy(given, told).items() if trained[n].dtype.kind == "f"}
+    lossy = {n: choice for n, choice in _lossy(given, told).items() if trained[n].dtype.kind == "f"}
     update = {name: trained[name] for name in given}
     for name, tensor in update.items():
         with np.errstate(all="ignore"):
@@ -68,16 +76,30 @@ def encode_update(given: Tensors, trained: Tensors, told: Instructions, context:
                 change = tensor.astype(np.promote_types(tensor.dtype, _wide(given[name])))
                 update[name] = np.asarray(change - given[name], _wide(given[name]))
         _check_finite(name, update[name], given[name])
+    saved, digest = state.fields(context), _digest(request, update)
+    # Encoding a retry afresh would add to the update the residual that this same update left.
+    if saved.get("update") == digest and saved["reply"]:
+        return bytes(saved["reply"])
     encoder = _encoder(lossy, told, context.node_id)
-    # What is owed to one model means nothing for a model of other tensors.
+    # The residuals of one model mean nothing for a model of other tensors.
     layout = msgpack.packb([(name, update[name].shape, update[name].dtype.str) for name in lossy])
-    saved = context.state.config_records.get(_FEEDBACK)
-    if saved and saved["layout"] == layout:
+    if saved.get("layout") == layout and told.decay != FORGET:
         encoder.load_state_dict(msgpack.unpackb(saved["encoder"]))
     data = encoder.encode(update)
-    state = {"layout": layout, "encoder": msgpack.packb(encoder.state_dict())}
-    context.state[_FEEDBACK] = ConfigRecord(state)
+    packed, copy = msgpack.packb(encoder.state_dict()), state.copy_bytes(context)
+    # The server's own check cannot know the size of the warm starts.
+    state.check_size(len(packed), copy)
+    # A reply that is mostly exact tensors would weigh down a context that Flower often moves.
+    kept = data if len(data) <= min(len(packed), state.MAX_BYTES - len(packed) - copy) else b""
+    state.update(context, layout=layout, encoder=packed, update=digest, reply=kept)
     return data
+
+
+def _digest(request: str, update: Tensors) -> bytes:
+    hasher = sha256(request.encode())
+    for tensor in update.values():
+        hasher.update(np.ascontiguousarray(tensor).view(np.uint8).data)
+    return hasher.digest()
 
 
 def decode_update(data: bytes, model: Tensors, given: Tensors, told: Instructions) -> Tensors:
