@@ -19,7 +19,7 @@ from .expected import Expected
 from .frameworks import deliverer_for, from_torch, is_torch, is_wrapper, local_tensor, to_torch
 from .layers.header import Key
 from .layers.parser import StoredTensor, as_bytes
-from .overlap import Extent, extent_of, first_overwritten, overlapping, overlaps_itself
+from .overlap import Extent, all_apart, extent_of, first_overwritten, overlapping, overlaps_itself
 
 _AS_ARRAYS = deliverer_for("numpy")
 
@@ -73,10 +73,12 @@ class Destinations:
                 _store(self._tensors[key], aside.pop(key))
             elif key not in first:
                 memory = self._memories.get(key)
-                elements = Build(tensor, base, True, threads, memory).finish(_AS_ARRAYS)
+                build = Build(tensor, base, True, threads, memory)
                 if memory is None:
-                    _store(self._tensors[key], elements)
-                elif not isinstance(self._tensors[key], np.ndarray):
+                    _store(self._tensors[key], build.finish(_AS_ARRAYS))
+                    continue
+                build.advance(last=True)
+                if not isinstance(self._tensors[key], np.ndarray):
                     # Autograd must learn of a write that went round it.
                     sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])
 
@@ -99,7 +101,9 @@ class Destinations:
                 return np.asarray(tensor)
             if getattr(tensor, "hardmask", False) and np.any(tensor.mask):
                 raise InputError("out holds an array with a hard mask, which cannot be overwritten")
-        elif not is_torch(tensor) or str(tensor.layout) != "torch.strided" or tensor.is_meta:
+        elif (
+            not is_torch(tensor) or tensor.layout != sys.modules["torch"].strided or tensor.is_meta
+        ):
             raise InputError("out must hold writable NumPy arrays or strided torch tensors")
         elif is_wrapper(tensor):
             # This refuses a sharded DTensor, and a class whose values could not be checked.
@@ -127,7 +131,11 @@ class Destinations:
             return []
         # Asking NumPy for an address is slow beside the decoding of a small tensor.
         owners = {id(x) for x in tensors if type(x) is np.ndarray and x.flags.owndata}
-        return [] if len(owners) == len(tensors) else overlapping(self._extents())
+        if len(owners) == len(tensors):
+            return []
+        if len(self._memories) == len(tensors) and all_apart(tensors):
+            return []
+        return overlapping(self._extents())
 
     def _check_agreement(self, group: dict[Key, Extent], values: dict[Key, Array]) -> None:
         written = {key: _as_in_memory(self._tensors[key], values[key]) for key in group}

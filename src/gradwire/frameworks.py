@@ -27,7 +27,8 @@ def is_torch(value: object) -> bool:
 
 def is_wrapper(tensor: Any) -> bool:
     """Whether a torch tensor's class implements the operators, so that its memory means nothing."""
-    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    kind, plain = type(tensor), sys.modules["torch"].Tensor
+    return kind is not plain and kind.__torch_dispatch__ is not plain.__torch_dispatch__
 
 
 def local_tensor(tensor: Any) -> Any:

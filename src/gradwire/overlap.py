@@ -1,5 +1,7 @@
 """Which strided arrays and tensors share memory, with one another or within themselves."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +66,14 @@ def overlaps_itself(tensor: Any) -> bool:
         if np.diff(offsets).min() < tensor.itemsize:
             return True
     return False
+
+
+def all_apart(tensors: Iterable[Any]) -> bool:
+    """The usual case, quickly: whether contiguous tensors on the host have no byte in common."""
+    places = sorted(
+        (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr(), x.nbytes) for x in tensors
+    )
+    return all(start + size <= following for (start, size), (following, _) in pairwise(places))
 
 
 def overlapping(extents: dict[Key, Extent]) -> list[dict[Key, Extent]]:
