@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -213,6 +214,15 @@ def test_a_copied_dtype_is_the_same_object(how):
     from gradwire.dtypes import BY_NUMPY, DTYPES
 
     assert all(CLONES[how](dtype) is dtype for dtype in (*DTYPES, BY_NUMPY[BF16]))
+
+
+def test_an_encoder_that_the_first_release_pickled_goes_on():
+    """The file holds `warmed_up()`, and is never regenerated."""
+    encoder = pickle.loads((Path(__file__).parent / "data" / "encoder_v1.pickle").read_bytes())
+    alone = warmed_up()
+    for step in range(3):
+        assert encoder.encode(tensors_of("ab", step)) == alone.encode(tensors_of("ab", step))
+    assert_same(copy.copy(encoder).residuals, alone.residuals)
 
 
 def test_threads_take_turns():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from ..errors import CodecError
@@ -36,6 +37,10 @@ def is_schedule(codec: object) -> bool:
 
 def check_rule(function: Callable[..., Any]) -> None:
     """Where only a rule will do, refuses a schedule that a rule's arguments happen to fit."""
+    # A signature takes as long as a small message, so the usual rule is passed without one.
+    plain = isinstance(function, FunctionType) and not vars(function)
+    if plain and "step" not in function.__code__.co_varnames:
+        return
     one, three, first = _arguments(function)
     if one and three and first == "step":
         raise CodecError(f"expected a rule, not a schedule: {HOW_TO_CHOOSE}")
