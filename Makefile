@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard src/gradwire/_kernels/c/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-integrations test-cuda lint bench
 
 demo: $(VENV)/built
 	$(BIN)/gradwire demo
@@ -16,6 +16,16 @@ test: $(VENV)/dev
 		echo "cargo is not installed: skipping the Rust tests and the exchange with Rust"; \
 	fi
 	$(BIN)/python -m pytest -q -rs
+
+test-integrations: $(VENV)/integrations
+	$(BIN)/python -m pytest -q -rs tests/integrations
+
+# CUDA_PYTHON may name an interpreter that already has gradwire, pytest and a CUDA build of torch.
+CUDA_PYTHON ?= $(BIN)/python
+test-cuda: $(if $(filter $(BIN)/python,$(CUDA_PYTHON)),$(VENV)/dev)
+	@$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"No CUDA test was run: torch {torch.__version__} sees no GPU.")'
+	GRADWIRE_TEST_DEVICE=cuda $(CUDA_PYTHON) -m pytest -q -rs tests/torch_edge
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -35,6 +45,10 @@ $(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/built
+
+$(VENV)/integrations: $(VENV)/dev
+	$(BIN)/python -m pip install --quiet --editable ".[dev,integrations]"
+	touch $@
 
 .venv-bench/built: $(BUILD_INPUTS) benchmarks/install.sh
 	benchmarks/install.sh .venv-bench

@@ -218,3 +218,23 @@ def test_non_finite_values_in_a_tied_array():
         assert assert_tied(gw.encode(tensors, codec, nonfinite="keep"))["embed"][3, 4] == np.inf
         with pytest.raises(gw.NonFiniteError):
             gw.encode(tensors, codec)
+
+
+@pytest.mark.parametrize("codec", ["budget(bits=8)", lambda *_: "lossless"], ids=["budget", "rule"])
+def test_a_mapping_that_refills_one_buffer_is_refused_where_all_are_read_first(codec):
+    buffer = np.empty(4000, "f4")
+
+    class Refilling(Mapping):
+        def __getitem__(self, name):
+            buffer[:] = ord(name)
+            return buffer
+
+        def __iter__(self):
+            return iter("ab")
+
+        def __len__(self):
+            return 2
+
+    with pytest.raises(gw.InputError, match=r"overwrote.*'a'"):
+        gw.encode(Refilling(), codec)
+    assert [x[0] for x in gw.decode(gw.encode(Refilling())).values()] == [ord("a"), ord("b")]

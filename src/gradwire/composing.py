@@ -21,7 +21,7 @@ from .methods.prepared import Prepared
 from .methods.rules import Rule, Rules, spans
 from .methods.stage import Layered
 from .pool import thread_count
-from .ties import Ties
+from .ties import Ties, checksums
 from .wire.fields import varint
 from .wire.metadata import pack_metadata
 from .wire.records import HEADER_BYTES, MAPPING, Unlinked
@@ -83,7 +83,7 @@ class Composer:
         jobs = (self._job(*item, n, rules, ties, carry) for n, item in enumerate(items, self.count))
         planned: dict[int, Plan] = {}
         if rules.may_span:
-            together = list(jobs)
+            together = _unchanged(jobs) if ties.lazy else list(jobs)
             planned, jobs = self._plan_spans(together, rules), (job for job in together)
         for rule, context, carried in jobs:
             try:
@@ -191,6 +191,20 @@ class Composer:
 
 
 _Job = tuple[Rule, Context, Entries | None]
+
+
+def _unchanged(jobs: Iterable[_Job]) -> list[_Job]:
+    """A lazy mapping may read each tensor into one buffer, and so overwrite those before it."""
+    read = [(job, checksums(job[1].source)) for job in jobs]
+    for (_, context, _), before in read:
+        # Error feedback has made a copy, and goes back to the tensor only for non-finite values.
+        copied = context.feedback and context.watched and not context.keep
+        if not copied and checksums(context.source) != before:
+            raise InputError(
+                "the mapping overwrote this tensor while giving a later one, and a budget or a "
+                "rule function reads them all first: give copies"
+            ).at(context.name)
+    return [job for job, _ in read]
 
 
 def _plan(codec: Codec, context: Context, carried: Entries | None) -> Plan:

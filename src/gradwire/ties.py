@@ -25,19 +25,19 @@ class Ties:
     """The tensors of one message so far, by where they lie. It keeps none of them alive."""
 
     def __init__(self, items: Iterable[tuple[Key, Any]], base: Base | None) -> None:
-        self._lazy, self._base = not isinstance(items, _IN_MEMORY), base
+        self.lazy, self._base = not isinstance(items, _IN_MEMORY), base
         self._seen: dict[Hashable, list[tuple[Key, Codec, list[weakref.ref[Any]]]]] = {}
 
     def first_name(self, tensor: Any, context: Context, codec: Codec) -> Key:
         """The first name under which this array came, with this codec and an equal base."""
         source, parts, owners = context.source, _parts(tensor), []
         place: Hashable = (source.dtype, source.shape, *map(_address, parts))
-        if self._lazy:
+        if self.lazy:
             # A lazy mapping may free a tensor, and put the next at its address or in its buffer.
             owners = [owner for part in parts if (owner := _owner(part))]
             if len(owners) < len(parts):
                 return context.name
-            place = place, _checksums(source)
+            place = place, checksums(source)
         earlier = self._seen.setdefault(place, [])
         for name, its_codec, its_owners in earlier:
             alive = all(owner() is not None for owner in its_owners)
@@ -91,6 +91,6 @@ def _owner(array: Any) -> "weakref.ref[Any] | None":
     return found
 
 
-def _checksums(source: Source) -> tuple[int, ...]:
+def checksums(source: Source) -> tuple[int, ...]:
     parts = source.values, source.positions
     return tuple(crc32c(part.view(U8), 0) for part in parts if part is not None)

@@ -1,10 +1,13 @@
-"""Runs a test's body on real gloo processes, under a time limit.
+"""Runs a test's body on real processes, under a time limit: gloo ranks, or NCCL ones on CUDA.
+
+`GRADWIRE_TEST_DEVICE` names the default device of every test's tensors.
 
 Importing torch costs more than most tests do, so each group of ranks is started once and reused. A
 group that fails or hangs is killed, and the next test starts another.
 """
 
 import atexit
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -22,8 +25,13 @@ import torch
 import torch.distributed as dist
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+DEVICE = os.environ.get("GRADWIRE_TEST_DEVICE", "cpu")
 _SECONDS = 120
 _groups = {}
+# In a rank: a gloo group for the tests' own traffic.
+_own = []
+
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="runs under `make test-cuda`")
 
 
 def on_ranks(*sizes):
@@ -43,13 +51,15 @@ def on_ranks(*sizes):
 
 def from_all(value):
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    with torch.device("cpu"):
+        dist.all_gather_object(values, value, _own[0])
     return values
 
 
 def bits(tensors):
-    dense = [tensor.detach().to_dense().contiguous().view(-1) for tensor in tensors]
-    return [tensor.view(torch.uint8).numpy().tobytes() for tensor in dense]
+    dense = [tensor.detach().to_dense().cpu().reshape(-1) for tensor in tensors]
+    packed = [tensor.new_empty(len(tensor)).copy_(tensor) for tensor in dense]
+    return [tensor.view(torch.uint8).numpy().tobytes() for tensor in packed]
 
 
 def assert_replicas_identical(tensors):
@@ -58,7 +68,7 @@ def assert_replicas_identical(tensors):
 
 
 def summed(tensor):
-    return torch.stack(from_all(tensor.detach().to_dense())).sum(0)
+    return torch.stack(from_all(tensor.detach().to_dense().cpu())).sum(0).to(tensor.device)
 
 
 def through_a_file(state):
@@ -111,12 +121,25 @@ def _run(size, job):
 def _serve(rank, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, rank=rank, world_size=size)
+    if DEVICE == "cuda":
+        if size > torch.cuda.device_count():
+            # NCCL lets ranks share a GPU only if it takes them for different hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME=LOOPBACK)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        # With no backend named, torch makes a group that has only NCCL.
+        dist.init_process_group(None, store, rank=rank, world_size=size)
+        torch.set_default_device("cuda")
+    else:
+        dist.init_process_group("gloo", store, rank=rank, world_size=size)
+    _own.append(dist.new_group(backend="gloo"))
     while True:
         module, name, arguments = pipe.recv()
+        # Shows where a rank hangs, just before it is killed.
+        faulthandler.dump_traceback_later(_SECONDS - 10)
         try:
             torch.manual_seed(rank)
             getattr(importlib.import_module(module), name).__wrapped__(rank, size, **arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()

@@ -1,12 +1,15 @@
-"""The path for GPU tensors, run on CPU tensors against the kernels."""
+"""The path for GPU tensors, on the tests' device, against the kernels."""
 
+import copy
+import itertools
 import pickle
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from gloo_ranks import through_a_file
+from gloo_ranks import DEVICE, through_a_file
+from interrupts import interrupted
 from torch.testing import assert_close
 
 import gradwire as gw
@@ -27,8 +30,10 @@ SHAPES = [(70, 130), (4099,), (), (0,), (3, 0), (1, 7), (6, 5, 3, 3)]
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_on_the_device():
     torch.manual_seed(0)
+    with torch.device(DEVICE):
+        yield
 
 
 @pytest.mark.parametrize("codec", CODECS, ids=str)
@@ -44,7 +49,7 @@ def test_the_same_bytes_and_residuals_as_the_kernels(codec, dtype, options):
         assert device.encode(tensors) == host.encode(tensors)
     assert device.residuals.keys() == host.residuals.keys()
     for key, residual in device.residuals.items():
-        np.testing.assert_array_equal(residual, host.residuals[key])
+        np.testing.assert_array_equal(torch.as_tensor(residual).cpu(), host.residuals[key])
 
 
 def test_only_survivors_reach_the_host():
@@ -111,3 +116,43 @@ def test_a_pickled_copy_goes_on_alike():
     assert pickle.loads(pickle.dumps(encoder)).encode(x) == encoder.encode(x)
     with pytest.raises(gw.InputError, match="version"):
         encoder.load_state_dict(encoder.state_dict() | {"version": 2})
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_independent(duplicate):
+    encoder, (x, y) = DeviceEncoder(CODECS[0], seed=0), torch.randn(2, 40, 40)
+    encoder.encode(x)
+    twin = duplicate(encoder)
+    expected = [encoder.encode(one) for one in (x, y)]
+    encoder.reset()
+    assert [twin.encode(one) for one in (x, y)] == expected
+
+
+def test_an_interrupted_step_is_whole_or_absent_or_refuses_to_go_on():
+    start, (x, y) = DeviceEncoder("topk(k=3) + sign", seed=0), torch.randn(2, 20)
+    start.encode(x)
+    saved, reference = start.state_dict(), copy.deepcopy(start)
+    expected = {1: reference.encode(y), 2: reference.encode(y)}
+    outcomes = set()
+    for line in itertools.count():
+        encoder = copy.deepcopy(start)
+        pending = encoder.prepare(y)
+        if not interrupted(lambda e=encoder, p=pending: e.commit(p), line):
+            break
+        try:
+            step = encoder.step
+            assert encoder.encode(y) == expected[step]
+            outcomes.add(step)
+        except gw.GradwireError as error:
+            assert "interrupted" in str(error)
+            outcomes.add("refused")
+            encoder.load_state_dict(saved)
+            assert encoder.encode(y) == expected[1]
+    assert {1, "refused"} <= outcomes
+
+
+def test_tied_tensors_decode_alike():
+    encoder = DeviceEncoder("topk(ratio=0.2) + affine(bits=2, rounding=stochastic)")
+    for x in torch.randn(3, 30, 30):
+        back = gw.decode(encoder.encode({"a": x, "b": x.detach()}))
+        np.testing.assert_array_equal(back["a"], back["b"])

@@ -23,7 +23,7 @@ def network():
 
 
 def make(codec="budget(bits=1)", model=None, kind=DiLoCo, **options):
-    model = model or network()
+    model = network() if model is None else model
     return kind(model, torch.optim.AdamW(model.parameters(), 0.01), codec, sync_every=2, **options)
 
 

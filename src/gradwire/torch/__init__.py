@@ -8,7 +8,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
-    raise ImportError("gradwire.torch needs PyTorch: run `pip install 'torch>=2.4'`") from None
+    raise ImportError("gradwire.torch needs PyTorch: run `pip install 'torch>=2.5'`") from None
 
 from .collectives import all_reduce
 from .ddp import HookState, compress_ddp

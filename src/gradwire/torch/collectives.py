@@ -1,18 +1,43 @@
 """`all_reduce`: the mean of tensors over a process group, sent compressed."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 import gradwire as gw
 
-from .link import Group, Link
+from .agreement import ORDERS, OrdersDiffer, form_of
+from .atomic import exclusive
+from .groups import Group
+from .link import Link
 from .reduction import Reduction, choose_strategy
-from .totals import all_finite
+from .residuals import Cut, cuts_of
+from .rules import rules_for
+from .shards import shards_of
+from .totals import all_finite, working_dtype
 
 Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[str, Tensor])
+
+# Names in the order in which shards are cut, each with whether it is sparse and so stays whole.
+_Order = list[tuple[str, bool]]
+
+
+@dataclass
+class _History:
+    """What an encoder's earlier calls leave for the next."""
+
+    checked_globs: set[tuple[str, ...]] = field(default_factory=set)
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    # This rank's last order, and the one that the ranks settled on for it.
+    orders: tuple[_Order, _Order] = ([], [])
+
+
+_histories: WeakKeyDictionary[gw.Encoder, _History] = WeakKeyDictionary()
 
 
 def all_reduce(
@@ -27,43 +52,118 @@ def all_reduce(
 
     Every rank gets the same bits. `encoder` keeps this rank's residuals, so pass the same one each
     step. `strategy` is "gather", "sharded" or "auto"; `average=False` gives the sum. Integer and
-    bool tensors take their maximum, as in an `Accumulator`. If any rank fails, all raise the same
-    error, and no tensor or residual changes.
+    bool tensors take their maximum, as in an `Accumulator`. If any rank fails, or the ranks
+    disagree, all raise the same error, and no tensor or residual changes.
     """
-    link = Link(group)
-    strategy = choose_strategy(strategy, link.size)
-    named: dict[str, Tensor] = {}
-    with link.guard():
-        if not isinstance(encoder, gw.Encoder):
-            raise gw.InputError(f"expected a gradwire.Encoder, not {type(encoder).__name__}")
-        named = _by_name(tensors)
-    with torch.no_grad():
-        reduction = Reduction(link, encoder, strategy, average=average)
-        results = reduction.reduce(named)
+    named = _by_name(tensors)
+    link = Link(group, named.values())
+    with exclusive(link.group, "process group"), torch.no_grad():
         with link.guard():
-            results = {name: result.to(named[name].dtype) for name, result in results.items()}
-        link.agree()
-        for name, result in results.items():
-            named[name].copy_(result)
-    if all_finite(results.values()):
-        reduction.commit()
+            strategy = choose_strategy(strategy, link.size)
+            _check(named, encoder)
+        if link.failed:
+            link.agree()
+        history = _histories.setdefault(encoder, _History())
+        own = [(name, tensor.is_sparse) for name, tensor in named.items()]
+        order = history.orders[1] if own == history.orders[0] else own
+        try:
+            _reduce(link, named, encoder, order if strategy == "sharded" else None, average)
+        except OrdersDiffer as differ:
+            sparse = {name for one in differ.orders for name, is_sparse in one if is_sparse}
+            order = [(name, name in sparse) for name, _ in differ.orders[0]]
+            _reduce(link, named, encoder, order, average)
+        history.orders = own, order
     return tensors
 
 
-def _by_name(tensors: object) -> dict[str, Tensor]:
+def _reduce(
+    link: Link, named: dict[str, Tensor], encoder: gw.Encoder, order: _Order | None, average: bool
+) -> None:
+    """Gathers if there is no `order`."""
+    link.begin(
+        {
+            "calls": "all_reduce",
+            "strategies": "gather" if order is None else "sharded",
+            "reductions": "a mean" if average else "a sum",
+            "tensors": {name: form_of(tensor) for name, tensor in named.items()},
+            "encoders' steps": encoder.step,
+            ORDERS: order,
+        }
+    )
+    history, shards = _histories[encoder], None
+    shapes = {name: named[name].shape for name in (dict(order) if order else named)}
+    if order:
+        shards = shards_of(shapes, {name for name, sparse in order if sparse}, link.size)
+    cuts = cuts_of(shapes, shards, link.rank, average)
+    sender, inputs = encoder, named
+    with link.guard():
+        # NumPy has no complex32, and complex64 holds its values.
+        inputs = {
+            n: t.to(working_dtype(t.dtype)) if t.is_complex() else t for n, t in named.items()
+        }
+        if moved := {n: history.cuts[n] for n in cuts if history.cuts.get(n, cuts[n]) != cuts[n]}:
+            sender = _move_residuals(encoder, moved, inputs)
+    reduction = Reduction(
+        link,
+        sender,
+        lambda: rules_for(encoder.rules, named, history.checked_globs),
+        average=average,
+    )
+    results, finite = reduction.reduce(inputs, shards), False
+    with link.guard():
+        results = {name: result.to(named[name].dtype) for name, result in results.items()}
+        finite = all_finite(results.values())
+    link.agree()
+    for name, result in results.items():
+        with torch.inference_mode(named[name].is_inference()), torch.no_grad():
+            named[name].copy_(result)
+    # Last, so that a rank that is interrupted before it finds itself a step behind the others.
+    if finite:
+        reduction.commit()
+        if sender is not encoder:
+            encoder.load_state_dict(sender.state_dict())
+        history.cuts |= cuts
+
+
+def _move_residuals(
+    encoder: gw.Encoder, moved: Mapping[str, Cut], inputs: dict[str, Tensor]
+) -> gw.Encoder:
+    """Shards change with the set of tensors. What is owed to the old pieces joins the inputs, and
+    a copy of the encoder goes on without it."""
+    residuals, sender = encoder.residuals, copy.copy(encoder)
+    for name, cut in moved.items():
+        if (owed := cut.join(residuals)) is None:
+            continue
+        tensor = inputs[name]
+        if tensor.shape != cut.shape or not tensor.is_floating_point():
+            raise gw.InputError(
+                f"the residual is for floats of shape {cut.shape}, but the tensor is now "
+                f"{form_of(tensor)}; reset() the encoder to start afresh"
+            ).at(name)
+        owed = owed.to(tensor.device) * encoder.decay
+        owed = owed.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else owed
+        inputs[name] = (tensor.to(owed.dtype) + owed).to(tensor.dtype)
+        sender.reset(cut.pieces)
+    return sender
+
+
+def _by_name(tensors: object) -> dict[Any, Any]:
     if isinstance(tensors, Mapping):
-        named = dict(tensors)
-    else:
-        listed = tensors if isinstance(tensors, list | tuple) else [tensors]
-        named = {str(number): tensor for number, tensor in enumerate(listed)}
+        return dict(tensors)
+    listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+    return {str(number): tensor for number, tensor in enumerate(listed)}
+
+
+def _check(named: Mapping[Any, Any], encoder: object) -> None:
+    if not isinstance(encoder, gw.Encoder):
+        raise gw.InputError(f"expected a gradwire.Encoder, not {type(encoder).__name__}")
     for name, tensor in named.items():
         if not isinstance(name, str):
             raise gw.InputError(f"a tensor's name must be text, not {name!r}")
         if not isinstance(tensor, Tensor):
             raise gw.InputError(f"expected a torch tensor, not {type(tensor).__name__}").at(name)
-        if tensor.layout not in (torch.strided, torch.sparse_coo):
+        if tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested:
             raise gw.InputError(f"a tensor of layout {tensor.layout} cannot be reduced").at(name)
         steps = () if tensor.is_sparse else zip(tensor.shape, tensor.stride(), strict=True)
         if tensor.numel() and any(length > 1 and not stride for length, stride in steps):
             raise gw.InputError("an expanded tensor cannot take a result in place").at(name)
-    return named

@@ -1,19 +1,17 @@
 """`compress_ddp`: a communication hook for DistributedDataParallel.
 
-DDP regroups its buckets after the first step, and again after every resume. A budget spans one
-message, so messages that followed the buckets would make a resumed run differ from an unbroken one.
-Parameters travel in parcels instead: fixed groups of about a bucket's size, sent in a fixed order
-as their gradients arrive. One thread sends them while the backward pass goes on. The last bucket's
-hook waits for it, and commits the residuals if the whole step was sound on every rank.
+Parameters travel in fixed groups of about a bucket's size, in a fixed order, as their gradients
+arrive. One thread sends them while the backward pass goes on. The last bucket's hook waits for it,
+and commits the residuals if the whole step was sound on every rank.
 
 DDP reads the hook's annotations and refuses strings, so this module cannot postpone them.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,26 +22,35 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire as gw
 
-from .link import Group, Link
+from .buckets import as_reals, fill_with_nan, fixed_groups, gradients_in, reduced_parameters
+from .groups import Group, side_group
+from .link import Link
 from .peer import Peer, check_scaler, require_count
 from .reduction import Reduction
+from .residuals import cuts_of
 from .rules import Schedule
-from .shards import place, shards_of
 from .totals import all_finite, working_dtype
+
+_CHANGED = (
+    "a parameter was frozen, unfrozen or replaced after DistributedDataParallel wrapped the model "
+    "and before compress_ddp: call it right after wrapping"
+)
 
 
 @dataclass
 class _Step:
-    """One backward pass. `sent` counts the parcels that have been started."""
+    """One backward pass. `started` counts the groups that have been started."""
 
     reduction: Reduction
     scale: float
     gradients: dict[str, Tensor] = field(default_factory=dict)
     buckets: list[tuple[torch.futures.Future[Tensor], Tensor]] = field(default_factory=list)
+    # For each GPU, the stream that wrote its gradients. The sender's copies must queue behind that.
+    streams: dict[torch.device, torch.cuda.Stream] = field(default_factory=dict)
     sending: list[Future[None]] = field(default_factory=list)
-    sent: int = 0
+    started: int = 0
     finite: bool = True
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class HookState(Peer):
@@ -58,110 +65,170 @@ class HookState(Peer):
         scaler: torch.amp.GradScaler | None,
         **options: Any,
     ) -> None:
-        parameters = {
-            name: parameter
-            for name, parameter in model.module.named_parameters()
-            if parameter.requires_grad and name not in model.parameters_to_ignore
-        }
+        parameters, sparse = reduced_parameters(model)
         super().__init__(parameters, codec, link, **options)
         self.warmup_steps, self.skipped = warmup_steps, 0
         self._scaler, self._model_group = scaler, model.process_group
         self._may_be_unused = bool(model.find_unused_parameters or model.static_graph)
-        self._keys = {id(parameter): key for key, parameter in self._parameters.items()}
-        self._parcels = _parcels(self._parameters, model.bucket_bytes_cap)
-        self._sender = ThreadPoolExecutor(1, "gradwire-ddp")
+        self._sparse = {key for key, name in self._labels.items() if name in sparse}
+        self._groups = fixed_groups(self._parameters, model.bucket_bytes_cap)
+        self._group_shards = [
+            self._shards(self._as_sent(group), self._sparse) for group in self._groups
+        ]
         self._step: _Step | None = None
-        self._sparse = {
-            self._keys.get(id(module.weight))
-            for module in model.modules()
-            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
-        }
+        self._arrived: set[str] = set()
+        self._steps_compared = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """DDP does not give its hook to a copy of itself, so a copy of this only holds state."""
+        cached = ("_keys", "_sender")
+        kept = {name: value for name, value in self.__dict__.items() if name not in cached}
+        return kept | {"_model_group": None, "_step": None, "_arrived": set()}
 
     @property
     def residuals(self) -> dict[str, Tensor]:
         """What this rank has yet to send, unscaled and dense, by parameter and in its shape."""
-        kept = {
-            key: torch.as_tensor(one.to_dense() if isinstance(one, gw.Sparse) else one)
-            for key, one in self._encoder.residuals.items()
-        }
-        wholes = {key: kept[key] for key in self._parameters if key in kept}
-        for parcel in self._parcels if self.strategy == "sharded" else ():
-            for owner, shard in enumerate(shards_of(self._stand_ins(parcel), self._link.size)):
-                # An owner's residual is part of a mean already, and the others' are not.
-                gain = self._link.size if owner == self._link.rank else 1
-                for key in shard.keys() & kept.keys():
-                    shape = self._parameters[shard[key].name].shape
-                    place(kept[key] * gain, shard[key], shape, wholes)
-        return {self._labels[key]: residual for key, residual in wholes.items()}
+        kept, found = self._encoder.residuals, {}
+        for group, shards in zip(self._groups, self._group_shards, strict=True):
+            shapes = {key: one.shape for key, one in self._as_sent(group).items()}
+            for key, cut in cuts_of(shapes, shards, self._link.rank).items():
+                if (whole := cut.join(kept)) is not None:
+                    is_complex = self._parameters[key].is_complex()
+                    found[key] = torch.view_as_complex(whole) if is_complex else whole
+        return {name: found[key] for key, name in self._labels.items() if key in found}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "skipped": self.skipped}
+        return {**super().state_dict(), "skipped": self.skipped, "complex_as_reals": True}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check(state)
+    def _check(self, state: Mapping[str, Any]) -> None:
+        super()._check(state)
         require_count("the state's skipped", state.get("skipped"), 0)
-        super().load_state_dict(state)
-        self.skipped = state["skipped"]
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self.skipped, self._steps_compared = state["skipped"], False
+        if "complex_as_reals" not in state and any(
+            map(torch.is_complex, self._parameters.values())
+        ):
+            # gradwire 0.1 misread complex buckets, so these residuals belong to no gradient.
+            self._encoder.reset()
+
+    def _borrowed(self) -> Iterable[object]:
+        return *super()._borrowed(), self._scaler
 
     def _layout(self) -> dict[str, Any]:
-        # Shards are cut from parcels, so other parcels would give the residuals other shapes.
-        return super()._layout() | {"buckets": self._parcels if self.strategy == "sharded" else []}
+        # Shards are cut from groups, so other groups would give the residuals other shapes.
+        return super()._layout() | {"buckets": self._groups if self.strategy == "sharded" else []}
 
-    def _stand_ins(self, parcel: list[str]) -> dict[str, Tensor]:
-        """Tensors with the shapes and layouts of a parcel's gradients, and no memory."""
-        layouts = {
-            key: torch.sparse_coo if key in self._sparse else torch.strided for key in parcel
-        }
-        return {
-            key: torch.empty(self._parameters[key].shape, layout=layout, device="meta")
-            for key, layout in layouts.items()
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {
+            "warm-up steps": int(self.warmup_steps),
+            "buckets": [len(group) for group in self._groups],
+            "sparse gradients": sorted(self._sparse),
+            "searches for unused parameters": self._may_be_unused,
         }
 
-    def _warm_up(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    def _as_sent(self, group: list[str]) -> dict[str, Tensor]:
+        """Tensors with the shapes and dtypes in which a group's gradients travel."""
+        found = {key: self._parameters[key].detach() for key in group}
+        return {key: one if key in self._sparse else as_reals(one) for key, one in found.items()}
+
+    def _check_set_up(self) -> None:
+        self._link.begin(self._facts())
+        with self._link.guard():
+            reduction = self._reduction()
+            for group, shards in zip(self._groups, self._group_shards, strict=True):
+                reduction.rehearse(self._as_sent(group), shards)
+        self._link.agree()
+        self._link.sent = 0
+
+    @cached_property
+    def _keys(self) -> dict[int, str]:
+        return {id(parameter): key for key, parameter in self._parameters.items()}
+
+    @cached_property
+    def _sender(self) -> ThreadPoolExecutor:
+        # A new thread is on GPU 0, and would open a context there just to leave a stream.
+        device = next(iter(self._parameters.values())).device
+        start = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+        return ThreadPoolExecutor(1, "gradwire-ddp", start)
+
+    def _place_of(self, bucket: GradBucket) -> tuple[bool, bool]:
+        """Whether a bucket is the first of its step, and whether the last.
+
+        Its own `index()` will not do: in the first step of a static graph, every bucket has 0.
+        """
+        keys = {self._keys.get(id(parameter), "") for parameter in bucket.parameters()}
+        first = not self._arrived or not self._arrived.isdisjoint(keys)
+        self._arrived = keys if first else self._arrived | keys
+        last = len(self._arrived) == len(self._parameters)
+        if "" in keys or (bucket.is_last() and not last):
+            raise gw.InputError(_CHANGED)
+        return first, last
+
+    def _warm_up(self, bucket: GradBucket, last: bool) -> torch.futures.Future[Tensor]:
+        if not self._steps_compared:
+            # Once after each start: a rank that is past its warm-up would never join the others.
+            sent = self._link.sent
+            self._link.begin(self._facts())
+            self._link.agree()
+            self._link.sent, self._steps_compared = sent, True
         buffer, ranks = bucket.buffer(), self._link.size
         held = buffer._values() if buffer.is_sparse else buffer
         # A ring all-reduce's traffic: torch does not say what it sent.
         self._link.sent += 2 * (ranks - 1) * held.nbytes // ranks
-        self.steps += bucket.is_last()
+        self.steps += last
         work = dist.all_reduce(buffer.div_(ranks), group=self._model_group, async_op=True)
         future: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future
 
-    def _take(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-        if self._step is None or bucket.index() == 0:
-            scale = self._scaler.get_scale() if self._scaler else 1.0
-            self._step = _Step(self._reduction(self._may_be_unused), scale)
-        step, buffer, last = self._step, bucket.buffer(), bucket.is_last()
-        views = [buffer] if buffer.is_sparse else bucket.gradients()
-        for parameter, view in zip(bucket.parameters(), views, strict=True):
-            step.gradients[self._keys[id(parameter)]] = _in_logical_order(view, parameter)
+    def _begin(self) -> _Step:
+        if self._step:
+            # The last pass was cut short, and its sender may still be running.
+            wait(self._step.sending)
+        self._link.begin(self._facts())
+        with self._link.guard():
+            self._require_whole()
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        return _Step(self._reduction(self._may_be_unused), scale)
+
+    def _take(self, bucket: GradBucket, first: bool, last: bool) -> torch.futures.Future[Tensor]:
+        if self._step is None or first:
+            self._step = self._begin()
+        step, buffer = self._step, bucket.buffer()
+        for parameter, gradient in gradients_in(bucket):
+            step.gradients[self._keys[id(parameter)]] = gradient
         future: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if buffer.is_cpu else [buffer.device]
         )
         step.buckets.append((future, buffer))
-        # The sender's copies must queue behind the kernels that write the gradients.
-        stream = torch.cuda.current_stream(buffer.device) if buffer.is_cuda else None
+        if buffer.is_cuda:
+            step.streams = step.streams | {buffer.device: torch.cuda.current_stream(buffer.device)}
         if last:
-            self._finish(step, stream)
-        for parcel in self._parcels[step.sent :]:
-            if not all(key in step.gradients for key in parcel):
+            self._finish(step)
+        # NCCL needs one order for all the collectives on a GPU, those of the backward pass
+        # included. A second thread cannot keep to that, so such a group waits for the last bucket.
+        for group in self._groups[step.started :] if self._link.device.type == "cpu" else ():
+            if not all(key in step.gradients for key in group):
                 break
-            step.sending.append(self._sender.submit(self._send, step, parcel, stream))
-            step.sent += 1
+            step.sending.append(self._sender.submit(self._send, step, step.started))
+            step.started += 1
         return future
 
-    def _send(self, step: _Step, parcel: list[str], stream: torch.cuda.Stream | None) -> None:
-        # Errors come out of an exchange, so every rank stops at the same parcel.
+    def _send(self, step: _Step, number: int) -> None:
+        # Errors come out of an exchange, so every rank stops at the same group.
         if step.error:
             return
         try:
-            with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
-                self._reduce(step, {key: step.gradients[key] for key in parcel})
-        except Exception as error:
+            with torch.no_grad(), ExitStack() as streams:
+                for stream in step.streams.values():
+                    streams.enter_context(torch.cuda.stream(stream))
+                self._reduce(step, number)
+        except BaseException as error:
             step.error = error
 
-    def _reduce(self, step: _Step, gradients: dict[str, Tensor]) -> None:
-        unscaled, absent = gradients, set()
+    def _reduce(self, step: _Step, number: int) -> None:
+        unscaled = gradients = {key: step.gradients[key] for key in self._groups[number]}
+        absent = set()
         with self._link.guard():
             if step.scale != 1:
                 unscaled = {
@@ -172,18 +239,17 @@ class HookState(Peer):
                 # DDP discards the result for a parameter that no rank used, so a residual sent
                 # then would be lost. It waits for the parameter's next gradient.
                 absent = {key for key, g in gradients.items() if not g.is_sparse and not g.any()}
-        means = step.reduction.reduce(unscaled, absent)
+        means = step.reduction.reduce(unscaled, self._group_shards[number], absent)
         with self._link.guard():
             for key, mean in means.items():
                 gradients[key].copy_(mean if step.scale == 1 else mean * step.scale)
             step.finite &= all_finite(gradients.values())
 
-    def _finish(self, step: _Step, stream: torch.cuda.Stream | None) -> None:
-        self._step = None
+    def _finish(self, step: _Step) -> None:
         wait(step.sending)
-        for parcel in self._parcels[step.sent :]:
-            self._send(step, parcel, stream)
-        step.sent = len(self._parcels)
+        for number in range(step.started, len(self._groups)):
+            self._send(step, number)
+        self._step, step.started = None, len(self._groups)
         try:
             if step.error:
                 raise step.error
@@ -191,20 +257,24 @@ class HookState(Peer):
         except gw.NonFiniteError:
             step.finite = False
             for _, buffer in step.buckets:
-                _poison(buffer)
-        if step.finite:
-            step.reduction.commit()
-        self.steps, self.skipped = self.steps + 1, self.skipped + (not step.finite)
+                fill_with_nan(buffer)
+        with self._changing():
+            if step.finite:
+                step.reduction.commit()
+            self.steps, self.skipped = self.steps + 1, self.skipped + (not step.finite)
         for future, buffer in step.buckets:
             future.set_result(buffer)
 
 
 def _hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-    return state._warm_up(bucket) if state.steps < state.warmup_steps else state._take(bucket)
+    first, last = state._place_of(bucket)
+    if state.steps < state.warmup_steps:
+        return state._warm_up(bucket, last)
+    return state._take(bucket, first, last)
 
 
 def compress_ddp(
-    model: DistributedDataParallel,
+    model: torch.nn.Module,
     codec: Schedule = "budget(bits=0.5, equalize=true)",
     *,
     warmup_steps: int = 0,
@@ -217,31 +287,26 @@ def compress_ddp(
     on_device: bool | None = None,
     group: Group = None,
 ) -> HookState:
-    """Makes `model` send its gradients through `codec`. Call it on every rank, before training.
+    """Sends a DDP `model`'s gradients through `codec`. Call it on every rank, before training.
 
     Rules match the names in `model.module.named_parameters()`. The first `warmup_steps` are plain
     all-reduces. Pass the `scaler` if the loss is scaled. `on_device` says whether `topk` runs as
     torch operations; by default it does unless the model is on the CPU. Messages use a new gloo
     group, or else `group`, which must have the model's ranks and no other use during backward.
     """
-    if not isinstance(model, DistributedDataParallel):
-        raise gw.InputError(f"expected a DistributedDataParallel, not {type(model).__name__}")
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise gw.InputError("skip_all_reduce_unused_params hides the end of a step from the hook")
+    ddp = _unwrapped(model)
     check_scaler(scaler)
     require_count("warmup_steps", warmup_steps, 0)
-    ranks = dist.get_process_group_ranks(model.process_group)
     if group is None:
         # The sender runs beside DDP's and SyncBatchNorm's own collectives. In one group, the ranks
         # could interleave the two in different orders.
-        some = len(ranks) < dist.get_world_size()
-        group = dist.new_group(ranks, backend="gloo", use_local_synchronization=some)
-    elif group is model.process_group or dist.get_process_group_ranks(group) != ranks:
+        group = side_group(ddp.process_group)
+    elif group is ddp.process_group or _ranks(group) != _ranks(ddp.process_group):
         raise gw.InputError("group must have the model's ranks, and not be the model's own group")
     state = HookState(
-        model,
+        ddp,
         codec,
-        Link(group),
+        Link(group, ddp.parameters()),
         warmup_steps,
         scaler,
         strategy=strategy,
@@ -251,43 +316,28 @@ def compress_ddp(
         decay=decay,
         threads=threads,
     )
-    model.register_comm_hook(state, _hook)
+    state._check_set_up()
+    try:
+        ddp.register_comm_hook(state, _hook)
+    except RuntimeError as error:
+        why = "DDP takes one hook, and mixed_precision= and an earlier compress_ddp each count"
+        raise gw.InputError(f"{why}: {error}") from error
     return state
 
 
-def _parcels(parameters: Mapping[str, Tensor], size: int) -> list[list[str]]:
-    """Last parameter first, which is about the order of the backward pass."""
-    parcels: list[list[str]] = []
-    filled = size
-    for key, parameter in reversed(list(parameters.items())):
-        if filled >= size:
-            parcels.append([])
-            filled = 0
-        parcels[-1].append(key)
-        filled += parameter.nbytes
-    # A few leftover biases would get a budget too small for their own headers.
-    if len(parcels) > 1 and 2 * filled < size:
-        leftover = parcels.pop()
-        parcels[-1] += leftover
-    return parcels
+def _ranks(group: Any) -> list[int] | None:
+    return dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
 
 
-def _in_logical_order(view: Tensor, parameter: Tensor) -> Tensor:
-    """A bucket holds a gradient in its parameter's memory order, but labels it contiguous."""
-    if view.is_sparse or parameter.is_contiguous():
-        return view
-    # `empty_like` keeps the strides just when they leave no gaps, which is DDP's test too.
-    gapless = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
-    return view.as_strided(parameter.shape, parameter.stride()) if gapless else view
-
-
-def _poison(buffer: Tensor) -> None:
-    """Makes every rank's `GradScaler` skip the step, whichever optimizer holds the gradients."""
-    if buffer.is_sparse:
-        # Each rank has rows of its own, so all take the first row instead.
-        first = torch.zeros(buffer.sparse_dim(), 1, dtype=torch.int64, device=buffer.device)
-        shape = (1, *buffer.shape[buffer.sparse_dim() :])
-        row = torch.full(shape, math.nan, dtype=buffer.dtype, device=buffer.device)
-        buffer.copy_(torch.sparse_coo_tensor(first, row, buffer.shape, check_invariants=False))
-    else:
-        buffer.fill_(math.nan)
+def _unwrapped(model: object) -> DistributedDataParallel:
+    ddp = getattr(model, "_orig_mod", model)
+    if not isinstance(ddp, DistributedDataParallel):
+        raise gw.InputError(f"expected a DistributedDataParallel, not {type(ddp).__name__}")
+    if getattr(ddp, "skip_all_reduce_unused_params", False):
+        raise gw.InputError("skip_all_reduce_unused_params hides the end of a step from the hook")
+    if getattr(ddp, "_use_python_reducer", False):
+        raise gw.InputError(
+            'optimize_ddp="python_reducer" gives the hook no buckets: choose another value of '
+            "torch._dynamo.config.optimize_ddp before wrapping the model"
+        )
+    return ddp

@@ -5,17 +5,17 @@ same codec, whose selector then keeps them all. What the message decodes to is t
 residual on the device, so quantization error is fed back too.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import gradwire as gw
 
-from .rules import Schedule, codec_for
+from .atomic import Atomic
+from .rules import Schedule, numpy_dtype
 from .selection import select
 from .totals import all_finite, working_dtype
 
@@ -31,7 +31,18 @@ class _Changes:
     hosted: set[Key] = field(default_factory=set)
 
 
-class DeviceEncoder(gw.Encoder):
+class _Selected(NamedTuple):
+    codec: gw.Codec
+    x: Tensor
+    survivors: gw.Sparse
+
+
+@dataclass(eq=False)
+class _Pending(gw.Pending):
+    _changes: _Changes = field(repr=False)
+
+
+class DeviceEncoder(Atomic, gw.Encoder):
     """An `Encoder` that keeps the residuals of `topk` codecs on each torch tensor's own device.
 
     Other codecs, `topk` after a transform, and other kinds of array go through the host as usual.
@@ -40,63 +51,73 @@ class DeviceEncoder(gw.Encoder):
 
     def __init__(self, codec: Schedule, **options: Any) -> None:
         super().__init__(codec, **options)
+        # Both are replaced and never changed, so that a copy of the encoder can share them.
         self._on_device: dict[Key, Tensor] = {}
         # A tensor whose residual is on the host stays there, whatever its codec becomes.
         self._on_host: set[Key] = set()
-        self._changes: WeakKeyDictionary[gw.Pending, _Changes] = WeakKeyDictionary()
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy could not commit the messages that this encoder has prepared.
-        return self.__dict__ | {"_changes": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_changes": WeakKeyDictionary()}
 
     @property
     def residuals(self) -> dict[Key, Any]:
         """A copy of each residual: a torch tensor for those that are kept on a device."""
-        return super().residuals | {key: kept.clone() for key, kept in self._on_device.items()}
+        with self._lock:
+            self._require_whole()
+            return super().residuals | {key: one.clone() for key, one in self._on_device.items()}
 
     def prepare(
         self,
         tensors: Any,
         *,
+        codec: gw.CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> gw.Pending:
-        rules, changes = self.rules, _Changes()
-        with torch.no_grad():
-            sent = {key: self._reduce(key, one, rules, changes) for key, one in _items(tensors)}
-            pending = super().prepare(_shaped(tensors, sent), metadata=metadata, version=version)
+        with self._lock, torch.no_grad():
+            self._require_whole()
+            rules, changes = self.rules if codec is None else codec, _Changes()
+            tied: dict[Hashable, _Selected] = {}
+            sent = {k: self._reduce(k, one, rules, changes, tied) for k, one in _items(tensors)}
+            shaped = _shaped(tensors, sent)
+            pending = super().prepare(shaped, codec=rules, metadata=metadata, version=version)
             if any(x is not None for x in changes.residuals.values()):
-                self._subtract(pending.data, _shaped(tensors, sent), changes)
-        self._changes[pending] = changes
-        return pending
+                self._subtract(pending.data, shaped, changes)
+            return _Pending(**vars(pending), _changes=changes)
 
     def commit(self, *prepared: gw.Pending) -> None:
-        super().commit(*prepared)
-        for one in prepared if all(one.finite for one in prepared) else ():
-            changes = self._changes.pop(one)
-            self._on_host |= changes.hosted
-            for key, residual in changes.residuals.items():
-                if residual is None:
-                    self._on_device.pop(key, None)
-                else:
-                    self._on_device[key] = residual
-        # The host's residuals for the survivors are already part of those on the device.
-        super().reset(self._on_device)
+        with self._lock:
+            self._require_whole()
+            step, self._half_changed = self.step, True
+            try:
+                super().commit(*prepared)
+            finally:
+                self._half_changed = self.step != step
+            residuals: dict[Key, Tensor | None] = dict(self._on_device)
+            for one in prepared if all(one.finite for one in prepared) else ():
+                assert isinstance(one, _Pending)
+                self._on_host = self._on_host | one._changes.hosted
+                residuals |= one._changes.residuals
+            self._on_device = {key: one for key, one in residuals.items() if one is not None}
+            # The host's residuals for the survivors are already part of those on the device.
+            super().reset(self._on_device)
+            self._half_changed = False
 
     def reset(self, names: Iterable[Key] | Key | None = None) -> None:
-        keys: Any = [names] if isinstance(names, str | int) else names
-        keys = list(keys) if isinstance(keys, Iterable) else keys
-        super().reset(keys)
-        for key in [*self._on_device, *self._on_host] if keys is None else keys:
-            self._on_device.pop(key, None)
-            self._on_host.discard(key)
+        keys = [names] if isinstance(names, str | int) else names
+        if not isinstance(keys, Iterable | None):
+            raise gw.InputError(f"names must be a collection of names, not {names!r}")
+        with self._lock:
+            if keys is not None:
+                self._require_whole()
+            gone = {*self._on_device, *self._on_host} if keys is None else set(keys)
+            with self._changing():
+                super().reset(None if keys is None else gone)
+                self._on_device = {k: one for k, one in self._on_device.items() if k not in gone}
+                self._on_host = self._on_host - gone
 
     def state_dict(self) -> dict[str, Any]:
-        kept = {key: residual.to("cpu", copy=True) for key, residual in self._on_device.items()}
-        return {"version": _STATE_VERSION, "host": super().state_dict(), "device": kept}
+        with self._lock:
+            self._require_whole()
+            kept = {key: one.to("cpu", copy=True) for key, one in self._on_device.items()}
+            return {"version": _STATE_VERSION, "host": super().state_dict(), "device": kept}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also takes the state of a plain `Encoder`, whose residuals then stay on the host."""
@@ -110,11 +131,16 @@ class DeviceEncoder(gw.Encoder):
             for one in kept.values()
         ):
             raise gw.InputError("the DeviceEncoder's state is damaged: expected finite tensors")
-        super().load_state_dict(state["host"] if ours else state)
-        self._on_device = {key: residual.clone() for key, residual in kept.items()}
-        self._on_host = set(super().residuals)
+        host = state["host"] if ours else state
+        on_host = set(_loaded(host).residuals)
+        on_device = {key: residual.clone() for key, residual in kept.items()}
+        with self._lock, self._changing():
+            super().load_state_dict(host)
+            self._on_device, self._on_host = on_device, on_host
 
-    def _reduce(self, key: Key, tensor: Any, rules: Any, changes: _Changes) -> Any:
+    def _reduce(
+        self, key: Key, tensor: Any, rules: Any, changes: _Changes, tied: dict[Hashable, _Selected]
+    ) -> Any:
         """What the host encodes in place of `tensor`."""
         residual = self._on_device.get(key)
         dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
@@ -130,7 +156,7 @@ class DeviceEncoder(gw.Encoder):
         if not usable or key in self._on_host:
             changes.hosted.add(key)
             return tensor
-        codec = codec_for(rules, str(key), tensor)
+        codec = gw.codec_for(rules, str(key), tuple(tensor.shape), numpy_dtype(tensor.dtype))
         selects = not codec.transform and getattr(codec.selector, "name", None) == "topk"
         if not selects and self.error_feedback and not (codec.is_exact and residual is None):
             changes.hosted.add(key)
@@ -144,8 +170,14 @@ class DeviceEncoder(gw.Encoder):
             changes.residuals[key] = x if selects else None
         if not selects:
             return _saturated(x, tensor.dtype)
+        # Tied weights get the same survivors, which the host then rounds alike.
+        place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if (first := tied.get(place)) and first.codec == codec and first.x.equal(x):
+            return first.survivors
         indices = select(x, codec.selector)
-        return gw.Sparse(indices, _saturated(x.view(-1)[indices], tensor.dtype), x.shape)
+        survivors = gw.Sparse(indices, _saturated(x.view(-1)[indices], tensor.dtype), x.shape)
+        tied[place] = _Selected(codec, x, survivors)
+        return survivors
 
     def _subtract(self, data: bytes, like: Any, changes: _Changes) -> None:
         for key, part in _items(gw.decode(data, like=like, dense=False, threads=self.threads)):
@@ -154,6 +186,13 @@ class DeviceEncoder(gw.Encoder):
                     x.view(-1).index_add_(0, part.indices, -part.values.to(x.dtype))
                 else:
                     x.sub_(part.to(x.dtype))
+
+
+def _loaded(state: Mapping[str, Any]) -> gw.Encoder:
+    """Refuses a damaged state before anything has changed."""
+    encoder = gw.Encoder("lossless")
+    encoder.load_state_dict(state)
+    return encoder
 
 
 def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:

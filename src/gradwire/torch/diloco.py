@@ -7,8 +7,7 @@ mean of those, and the model restarts from it.
 
 import copy
 import math
-from collections.abc import Callable, Mapping
-from hashlib import sha256
+from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from numbers import Real
 from typing import Any, Self
@@ -16,14 +15,18 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 import gradwire as gw
 
-from .link import Group, Link
-from .peer import Peer, check_scaler, require_count
+from .agreement import checksum, flat_bytes
+from .atomic import exclusive
+from .groups import Group
+from .link import Link
+from .outer import PortableSGD, settings_of, state_checksum
+from .peer import Peer, check_scaler, forms_of, require_count
 from .reduction import Reduction
-from .rules import Schedule, short_name
+from .rules import Schedule, short_name, uncompiled
 from .totals import all_finite, working_dtype
 
 
@@ -72,7 +75,7 @@ class DiLoCo(Peer):
         super().__init__(
             parameters,
             codec,
-            Link(group),
+            Link(group, parameters.values()),
             strategy=strategy,
             seed=seed,
             on_device=on_device,
@@ -91,7 +94,7 @@ class DiLoCo(Peer):
         self.outer_optimizer = (
             outer_optimizer(anchors)
             if outer_optimizer
-            else SGD(anchors, outer_lr, outer_momentum, nesterov=outer_momentum > 0)
+            else PortableSGD(anchors, outer_lr, outer_momentum, nesterov=outer_momentum > 0)
         )
         _require_type("what outer_optimizer returns", self.outer_optimizer, Optimizer)
         groups = self.outer_optimizer.param_groups
@@ -99,7 +102,8 @@ class DiLoCo(Peer):
             raise gw.InputError(
                 "outer_optimizer must optimize all the parameters that it is given, and no others"
             )
-        self._start_alike()
+        with exclusive(self._link.group, "process group"):
+            self._start_alike()
         self._shared_buffers = {name: one.clone() for name, one in self._buffers().items()}
         self._local_steps = 0
 
@@ -123,71 +127,102 @@ class DiLoCo(Peer):
 
         A step that the scaler skips still counts, so the ranks stay in time with each other.
         """
-        if self._scaler:
-            self._scaler.step(self.inner_optimizer)
-        else:
-            self.inner_optimizer.step()
-        self.steps, self._local_steps = self.steps + 1, self._local_steps + 1
-        due = self._local_steps >= self.sync_every
-        if due:
-            self.sync()
-        return due
+        with exclusive(self, "DiLoCo"):
+            self._require_whole()
+            if self._scaler:
+                self._scaler.step(self.inner_optimizer)
+            else:
+                self.inner_optimizer.step()
+            self.steps, self._local_steps = self.steps + 1, self._local_steps + 1
+            due = self._local_steps >= self.sync_every
+            if due:
+                self.sync()
+            return due
 
     def sync(self) -> None:
         """Synchronizes now, unless no step has been taken since the last time.
 
-        If any rank fails or has diverged, all raise, and nothing changes.
+        If any rank fails, has diverged or is at another step, all raise, and nothing changes.
         """
-        if not self._local_steps:
-            return
+        with exclusive(self, "DiLoCo"), torch.no_grad():
+            self._require_whole()
+            if self._local_steps:
+                with exclusive(self._link.group, "process group"):
+                    self._synchronize()
+
+    def _synchronize(self) -> None:
         link, reduction, moves = self._link, self._reduction(), {}
-        with torch.no_grad():
-            with link.guard():
-                moves = self._pseudo_gradients()
-            means = reduction.reduce(moves)
-            buffers = self._mean_buffers()
-            link.agree()
+        link.begin(self._facts() | self._shared_state())
+        with link.guard():
+            moves = self._pseudo_gradients()
+        means = reduction.reduce(moves, self._shards(self._anchors))
+        buffers = self._mean_buffers()
+        link.agree()
+        with self._changing():
             self._outer_step(means)
             reduction.commit()
             for key, parameter in self._parameters.items():
                 parameter.copy_(self._anchors[key])
             for name, mean in buffers.items():
                 self._shared_buffers[name] = self.model.get_buffer(name).copy_(mean).clone()
-        self._local_steps = 0
+            self._local_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, both optimizers included. Save this rank's model beside it."""
-        return super().state_dict() | copy.deepcopy(
-            {
-                "local_steps": self._local_steps,
-                "anchors": self._anchors,
-                "buffers": self._shared_buffers,
-                "inner_optimizer": self.inner_optimizer.state_dict(),
-                "outer_optimizer": self.outer_optimizer.state_dict(),
-            }
-        )
+        names = uncompiled(self._shared_buffers)
+        with exclusive(self, "DiLoCo"):
+            return super().state_dict() | copy.deepcopy(
+                {
+                    "local_steps": self._local_steps,
+                    "anchors": self._anchors,
+                    "buffers": {names[name]: one for name, one in self._shared_buffers.items()},
+                    "inner_optimizer": self.inner_optimizer.state_dict(),
+                    "outer_optimizer": self.outer_optimizer.state_dict(),
+                }
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check(state)
-        before = self.state_dict()
-        try:
-            self._load(state)
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            self._load(before)
-            raise gw.InputError(f"the state does not fit this DiLoCo: {error!r}") from error
+        with exclusive(self, "DiLoCo"):
+            before = None if self._half_changed else self.state_dict()
+            try:
+                super().load_state_dict(state)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                if before:
+                    super().load_state_dict(before)
+                raise gw.InputError(f"the state does not fit this DiLoCo: {error!r}") from error
 
     def _load(self, state: Mapping[str, Any]) -> None:
         require_count("local_steps", state["local_steps"], 0)
-        super().load_state_dict(state)
         # An optimizer keeps the tensors that it is given, and would go on to change the caller's.
         self.inner_optimizer.load_state_dict(copy.deepcopy(state["inner_optimizer"]))
         self.outer_optimizer.load_state_dict(copy.deepcopy(state["outer_optimizer"]))
+        self.outer_optimizer.zero_grad()
         for field, kept in (("anchors", self._anchors), ("buffers", self._shared_buffers)):
-            for name, tensor in kept.items():
-                if state[field][name].shape != tensor.shape:
+            saved = {plain: state[field][name] for name, plain in uncompiled(state[field]).items()}
+            for name, plain in uncompiled(kept).items():
+                if saved[plain].shape != kept[name].shape:
                     raise ValueError(f"one of its {field} has another shape")
-                tensor.copy_(state[field][name])
+                kept[name].copy_(saved[plain])
         self._local_steps = state["local_steps"]
+
+    def _borrowed(self) -> Iterable[object]:
+        return *super()._borrowed(), self.model, self.inner_optimizer, self._scaler
+
+    def _shared_state(self) -> dict[str, Any]:
+        """Facts about all that must be the same on every rank, for their weights to stay so."""
+        optimizer = self.outer_optimizer
+        shared = {self._labels[key]: one for key, one in self._anchors.items()}
+        shared |= self._shared_buffers
+        return {
+            "shared weights": {
+                plain: f"checksum {checksum(shared[name])}"
+                for name, plain in uncompiled(shared).items()
+            },
+            "outer optimizers": settings_of(optimizer),
+            "weight decays": float(self.weight_decay),
+            "outer optimizers' states": f"checksum {state_checksum(optimizer)}",
+        }
 
     def _buffers(self) -> dict[str, Tensor]:
         """Those in the model's `state_dict`. The rest are caches, which each rank makes itself."""
@@ -198,20 +233,26 @@ class DiLoCo(Peer):
         link = self._link
         tensors = dict(self.model.named_parameters()) | self._buffers()
         # A broadcast of tensors that differ in size would hang or abort.
-        forms = repr([(name, one.dtype, one.shape) for name, one in tensors.items()])
-        if len({bytes(one) for one in link.gather(sha256(forms.encode()).digest())}) > 1:
-            raise gw.MismatchError("the ranks' models differ in their names, shapes or dtypes")
-        first = 0 if link.group is None else dist.get_global_rank(link.group, 0)
+        link.begin(self._facts() | {"parameters and buffers": forms_of(tensors)})
+        with link.guard():
+            self._reduction().rehearse(self._anchors, self._shards(self._anchors))
+        link.agree()
+        first = dist.get_global_rank(link.group, 0)
         with torch.no_grad():
             for tensor in tensors.values():
-                sent = tensor.detach().to(link.device).contiguous()
-                dist.broadcast(sent.view(-1).view(torch.uint8), first, link.group)
-                tensor.copy_(sent)
+                if tensor.numel():
+                    sent = flat_bytes(tensor).to(link.device)
+                    dist.broadcast(sent, first, link.group)
+                    tensor.copy_(sent.view(tensor.dtype).view(tensor.shape))
             for key, anchor in self._anchors.items():
                 anchor.copy_(self._parameters[key])
 
     def _pseudo_gradients(self) -> dict[str, Tensor]:
-        moves = {}
+        moves, known = {}, set(map(id, self._parameters.values()))
+        for name, trained in self.model.named_parameters():
+            if trained.requires_grad and id(trained) not in known:
+                why = "the parameter was unfrozen or replaced, and would never be synchronized"
+                raise gw.InputError(f"{why}: make a new DiLoCo").at(name)
         for key, anchor in self._anchors.items():
             parameter = self._parameters[key]
             # The model started from the anchor as rounded, and that rounding is no movement.
@@ -233,8 +274,8 @@ class DiLoCo(Peer):
         wanted = compress(buffers, map(any, zip(*link.gather(changed), strict=True)))
         labels = {short_name(number): name for number, name in enumerate(wanted)}
         exact = gw.Encoder("lossless", error_feedback=False, threads=self._encoder.threads)
-        reduction = Reduction(link, exact, self.strategy, labels=labels)
-        means = reduction.reduce({key: buffers[name] for key, name in labels.items()})
+        sent = {key: buffers[name] for key, name in labels.items()}
+        means = Reduction(link, exact, labels=labels).reduce(sent, self._shards(sent))
         return {labels[key]: mean for key, mean in means.items()}
 
     def _outer_step(self, means: Mapping[str, Tensor]) -> None:

@@ -1,41 +1,81 @@
 """Bytes of unequal length between ranks, and errors that reach every rank.
 
-An exchange is two all-to-alls: lengths, then bytes. A rank that has failed does not leave the
-others waiting. It joins the next exchange with its error in place of its messages, marked by a
-negative length, and every rank raises there.
+An exchange is two all-to-alls: headers, then bytes. A header is a length and the fingerprint of
+its rank's facts. A rank that has failed does not leave the others waiting: it joins the next
+exchange with a negative length. If one has, or if the fingerprints differ, the ranks swap reports
+in place of their messages, and all raise the same error.
 """
 
-import json
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, TypeAlias
+from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import gradwire as gw
 
-Group: TypeAlias = "dist.ProcessGroup | None"
+from .agreement import Facts, common_error, fingerprint, report
+from .groups import Group, message_device
 
-_LENGTH_BYTES = 8
+_HEADER_BYTES = 16
+_FAILED = -1
+
+# Groups that were left in the middle of an exchange. The others' next bytes would be misread.
+_out_of_step: WeakSet[Any] = WeakSet()
 
 
 class Link:
-    """`sent` and `received` count the bytes to and from other ranks, lengths included."""
+    """`sent` counts the bytes to other ranks, headers included.
 
-    def __init__(self, group: Group) -> None:
+    `tensors` show which device to use, if the group cannot move host memory.
+    """
+
+    def __init__(self, group: Group, tensors: Iterable[object] = ()) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise gw.InputError("call torch.distributed.init_process_group first")
-        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
-        if self.rank < 0:
+        if isinstance(group, int):  # What `new_group` gives the ranks that it leaves out.
             raise gw.InputError("this rank is not a member of the group")
-        # NCCL moves only device memory. Messages are made on the host, so gloo is taken if offered.
-        backend = str(dist.get_backend(group))
-        self.device = torch.device("cpu")
-        if "nccl" in backend and "gloo" not in backend:
-            self.device = torch.device("cuda", torch.cuda.current_device())
-        self.sent = self.received = 0
+        self._is_default = group is None or group is dist.group.WORLD
+        self._group: Any = None if self._is_default else group
+        own: Any = self._group or dist.group.WORLD
+        self.rank: int = own.rank()
+        self.size: int = own.size()
+        self.device = message_device(own, tensors)
+        self.sent = 0
+        self.begin(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_group": None, "_error": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        twin._group = self._group
+        return twin
+
+    @property
+    def group(self) -> Any:
+        group = dist.group.WORLD if self._is_default else self._group
+        if group is None or (group.rank(), group.size()) != (self.rank, self.size):
+            raise gw.InputError(
+                "this object's process group is gone, or was lost in pickling: "
+                "load its state_dict() into a new one"
+            )
+        return group
+
+    @property
+    def failed(self) -> bool:
+        """Whether `guard` is holding back an error."""
+        return self._error is not None
+
+    def begin(self, facts: Facts | None) -> None:
+        """Starts a series of exchanges. `facts` is None if this rank fails before it has any."""
+        self._facts, self._fingerprint = facts, fingerprint(facts or {})
+        self._exchanges = 0
         self._error: Exception | None = None
 
     @contextmanager
@@ -48,65 +88,56 @@ class Link:
 
     def exchange(self, outgoing: Sequence[bytes]) -> list[memoryview]:
         """Sends one message to each rank, this one included, and gives the one from each."""
-        return self._swap(outgoing, always=True)
+        return self._swap(outgoing)
 
     def gather(self, message: bytes) -> list[memoryview]:
-        return self.exchange([message] * self.size)
+        return self._swap([message] * self.size)
 
     def agree(self) -> None:
-        """Returns only if no rank has failed."""
-        self._swap([b""] * self.size, always=False)
+        """Returns only if no rank has failed, and all have the same facts."""
+        self._swap(None)
 
-    def _swap(self, outgoing: Sequence[bytes], always: bool) -> list[memoryview]:
+    def _swap(self, outgoing: Sequence[bytes] | None) -> list[memoryview]:
+        group = self.group
+        if group in _out_of_step:
+            raise gw.GradwireError(
+                "an exchange on this process group was cut short, so its ranks are out of step: "
+                "make a new group, or restart from a checkpoint"
+            )
         error, self._error = self._error, None
-        if error:
-            outgoing = [_report(error)] * self.size
-        lengths = [len(message) for message in outgoing]
-        own = torch.tensor([-n if error else n for n in lengths], device=self.device)
-        theirs = torch.empty_like(own)
-        dist.all_to_all_single(theirs, own, group=self.group)
-        signed = theirs.tolist()
-        failed = [rank for rank, n in enumerate(signed) if n < 0]
-        coming = [abs(n) for n in signed]
-        incoming = self._move(outgoing, lengths, coming) if always or failed else []
-        framing = _LENGTH_BYTES * (self.size - 1)
-        self.sent += framing + sum(lengths) - lengths[self.rank]
-        self.received += framing + sum(coming) - coming[self.rank]
-        if failed:
-            self._raise({rank: bytes(incoming[rank]) for rank in failed}, error)
+        lengths = [len(message) for message in outgoing or [b""] * self.size]
+        self._exchanges += 1
+        _out_of_step.add(group)
+        coming, agreed = self._headers([_FAILED] * self.size if error else lengths)
+        if sound := agreed and _FAILED not in coming:
+            incoming = self._move(outgoing, coming) if outgoing else []
+        else:
+            facts = self._facts and {**self._facts, "places in the call": self._exchanges}
+            own = report(error, None if agreed else facts)
+            incoming = self._move([own] * self.size, self._headers([len(own)] * self.size)[0])
+        _out_of_step.discard(group)
+        if not sound:
+            raise common_error([bytes(one) for one in incoming]) from error
         return incoming
 
-    def _move(
-        self, outgoing: Sequence[bytes], lengths: list[int], coming: list[int]
-    ) -> list[memoryview]:
+    def _headers(self, lengths: list[int]) -> tuple[list[int], bool]:
+        """The length that comes from each rank, and whether all have this rank's fingerprint."""
+        own = self._fingerprint + self._exchanges
+        headers = torch.tensor([(length, own) for length in lengths], device=self.device)
+        theirs = torch.empty_like(headers)
+        self._all_to_all(theirs, headers, [], [])
+        self.sent += _HEADER_BYTES * (self.size - 1)
+        coming, fingerprints = zip(*theirs.tolist(), strict=True)
+        return list(coming), set(fingerprints) == {own}
+
+    def _move(self, outgoing: Sequence[bytes], coming: list[int]) -> list[memoryview]:
+        lengths = [len(message) for message in outgoing]
         joined = torch.from_numpy(np.frombuffer(bytearray().join(outgoing), np.uint8))
         arrived = torch.empty(sum(coming), dtype=torch.uint8, device=self.device)
-        dist.all_to_all_single(arrived, joined.to(self.device), coming, lengths, group=self.group)
+        self._all_to_all(arrived, joined.to(self.device), coming, lengths)
+        self.sent += sum(lengths) - lengths[self.rank]
         return [part.numpy().data for part in torch.split(arrived.cpu(), coming)]
 
-    def _raise(self, reports: dict[int, bytes], own: Exception | None) -> NoReturn:
-        """Every rank picks the same report, so that all take the same `except` branch."""
-        parsed = {rank: json.loads(report) for rank, report in reports.items()}
-        # Overflow is routine under loss scaling, and must not hide a real fault on another rank.
-        rank = min(parsed, key=lambda r: (parsed[r]["kind"] == "NonFiniteError", r))
-        report = parsed[rank]
-        kind = getattr(gw, report["kind"]) if report["kind"] in gw.__all__ else None
-        if isinstance(kind, type) and issubclass(kind, gw.GradwireError):
-            error = kind(f"rank {rank}: {report['text']}")
-        else:
-            error = gw.GradwireError(f"rank {rank}: {report['kind']}: {report['text']}")
-        if isinstance(error, gw.BudgetError):
-            error.minimum = report["minimum"]
-        raise error.at(report["tensor"], report["offset"]) from own
-
-
-def _report(error: Exception) -> bytes:
-    ours = isinstance(error, gw.GradwireError)
-    fields = {name: getattr(error, name) if ours else None for name in ("tensor", "offset")}
-    fields |= {
-        "kind": type(error).__name__,
-        # gradwire's errors add the tensor and offset to their text, and will do so again.
-        "text": Exception.__str__(error) if ours else str(error),
-        "minimum": error.minimum if isinstance(error, gw.BudgetError) else 0,
-    }
-    return json.dumps(fields, default=int).encode()
+    def _all_to_all(self, out: Tensor, own: Tensor, coming: list[int], going: list[int]) -> None:
+        # `dist.all_to_all_single` takes only registered groups, and a side group is none.
+        self.group.alltoall_base(out, own, coming, going).wait()

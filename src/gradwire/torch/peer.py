@@ -1,17 +1,21 @@
 """What the DDP hook and DiLoCo share: one rank's encoder, its link, and their saved form."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 import gradwire as gw
 
+from .agreement import form_of
+from .atomic import Atomic
 from .device import DeviceEncoder
 from .link import Link
 from .reduction import Reduction, choose_strategy
-from .rules import Schedule, codec_for, short_name
+from .rules import Schedule, rules_for, short_name, uncompiled
+from .shards import Shards, shards_of
 
 _STATE_VERSION = 1
 
@@ -26,7 +30,15 @@ def require_count(name: str, value: object, least: int) -> None:
         raise gw.InputError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
-class Peer:
+def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Tensors travel by number, so the ranks must agree on their order too."""
+    return {
+        plain: f"{form_of(tensors[name])} as number {number}"
+        for number, (name, plain) in enumerate(uncompiled(tensors).items())
+    }
+
+
+class Peer(Atomic):
     """`steps` counts the steps taken, and `strategy` is the one in use."""
 
     def __init__(
@@ -47,15 +59,18 @@ class Peer:
         self._link = link
         self._labels = {short_name(number): name for number, name in enumerate(parameters)}
         self._parameters = {key: parameters[name] for key, name in self._labels.items()}
+        self._forms = forms_of(parameters)
+        self._checked_globs: set[tuple[str, ...]] = set()
         if on_device is None:
             on_device = not all(parameter.is_cpu for parameter in parameters.values())
         # Ranks that drew the same random numbers would make the same errors, which do not average.
         self._encoder = (DeviceEncoder if on_device else gw.Encoder)(
             codec, seed=int(seed) * link.size + link.rank, **options
         )
-        rules = self._encoder.rules
-        for name, parameter in parameters.items():
-            codec_for(rules, name, parameter)
+
+    def __copy__(self) -> Self:
+        """Has state of its own, for the same model."""
+        return copy.deepcopy(self, {id(one): one for one in self._borrowed()})
 
     @property
     def stats(self) -> gw.Stats:
@@ -69,6 +84,7 @@ class Peer:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, in types that `torch.load(weights_only=True)` accepts."""
+        self._require_whole()
         return {
             **self._layout(),
             "steps": self.steps,
@@ -79,32 +95,60 @@ class Peer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from the `state_dict()` of the same rank. A refused state changes nothing."""
         self._check(state)
-        self._encoder.load_state_dict(state["encoder"])
-        self.steps, self._link.sent = state["steps"], state["bytes_sent"]
+        encoder = copy.copy(self._encoder)
+        encoder.load_state_dict(state["encoder"])
+        with self._changing():
+            self._encoder, self.steps, self._link.sent = (
+                encoder,
+                state["steps"],
+                state["bytes_sent"],
+            )
+            self._load(state)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        """Takes the rest of a state that has passed `_check`."""
+
+    def _borrowed(self) -> Iterable[object]:
+        """The caller's objects."""
+        return self._parameters.values()
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "calls": type(self).__name__,
+            "strategies": self.strategy,
+            "models": self._forms,
+            "steps": self.steps,
+        }
+
+    def _shards(self, tensors: Mapping[str, Tensor], sparse: Collection[str] = ()) -> Shards | None:
+        shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        return shards_of(shapes, sparse, self._link.size) if self.strategy == "sharded" else None
 
     def _reduction(self, partial: bool = False) -> Reduction:
-        return Reduction(
-            self._link, self._encoder, self.strategy, labels=self._labels, partial=partial
-        )
+        def rules() -> dict[str, gw.Rule]:
+            named = {self._labels[key]: one for key, one in self._parameters.items()}
+            return rules_for(self._encoder.rules, named, self._checked_globs)
+
+        return Reduction(self._link, self._encoder, rules, labels=self._labels, partial=partial)
 
     def _layout(self) -> dict[str, Any]:
         """Everything that gives a residual its meaning."""
+        shapes = (list(one.shape) for one in self._parameters.values())
         return {
             "kind": type(self).__name__,
             "version": _STATE_VERSION,
             "world_size": self._link.size,
             "rank": self._link.rank,
             "strategy": self.strategy,
-            "parameters": [
-                [self._labels[key], list(one.shape)] for key, one in self._parameters.items()
-            ],
+            "parameters": [list(pair) for pair in zip(self._forms, shapes, strict=True)],
         }
 
     def _check(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or "encoder" not in state:
             raise gw.InputError(f"expected the state_dict() of a {type(self).__name__}")
+        saved = {**state, "parameters": _without_compilation(state.get("parameters"))}
         for field, expected in self._layout().items():
-            if (found := state.get(field)) != expected:
+            if (found := saved.get(field)) != expected:
                 if isinstance(expected, list):
                     raise gw.InputError(f"the state was saved with other {field}")
                 raise gw.InputError(
@@ -112,3 +156,11 @@ class Peer:
                 )
         for field in ("steps", "bytes_sent"):
             require_count(f"the state's {field}", state.get(field), 0)
+
+
+def _without_compilation(parameters: Any) -> list[list[Any]] | None:
+    try:
+        shapes = dict(parameters)
+        return [[plain, shapes[name]] for name, plain in uncompiled(shapes).items()]
+    except (TypeError, ValueError):
+        return None

@@ -10,15 +10,19 @@ Either way every rank computes its result from the same bytes, and no residual c
 `commit`.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 import gradwire as gw
 
 from .link import Link
-from .rules import by_name, codec_for
-from .shards import place, shards_of
+from .rules import numpy_dtype
+from .shards import Piece, Shards, place
 from .totals import Total
 
 # Gathering sends (ranks - 1) messages and sharding under two, but sharding compresses twice and
@@ -35,33 +39,41 @@ def choose_strategy(strategy: str, ranks: int) -> str:
 
 
 class Reduction:
-    """`labels` gives the user's name for each name on the wire, for rules and errors. With
-    `partial`, a rank may leave tensors out, and they count as zeros."""
+    """`rules` gives each tensor's rule, and is called at most once. `labels` gives the user's name
+    for each name on the wire. With `partial`, a rank may leave tensors out, which count as zeros.
+    """
 
     def __init__(
         self,
         link: Link,
         encoder: gw.Encoder,
-        strategy: str,
+        rules: Callable[[], Mapping[str, gw.Rule]] | None = None,
         *,
         labels: Mapping[str, str] | None = None,
         partial: bool = False,
         average: bool = True,
     ) -> None:
-        self._link, self._encoder, self._strategy = link, encoder, strategy
+        self._link, self._encoder, self._rules = link, encoder, rules and cache(rules)
         self._labels, self._partial = labels or {}, partial
         self._weight = 1 / link.size if average else 1.0
         self._prepared: list[gw.Pending] = []
 
     def reduce(
-        self, tensors: Mapping[str, Tensor], absent: Collection[str] = ()
+        self, tensors: Mapping[str, Tensor], shards: Shards | None, absent: Collection[str] = ()
     ) -> dict[str, Tensor]:
         """The results, in float32 or wider, of the tensors that any rank sent.
 
-        They cannot be trusted until `Link.agree` has returned.
+        Without `shards` it gathers. The results cannot be trusted until `Link.agree` has returned.
         """
-        run = self._gather if self._strategy == "gather" else self._sharded
-        return run(tensors, absent)
+        return self._sharded(tensors, shards, absent) if shards else self._gather(tensors, absent)
+
+    def rehearse(self, tensors: Mapping[str, Tensor], shards: Shards | None) -> None:
+        """Raises now what the codec would raise for any values, such as a `BudgetError`."""
+        whole = {name: Piece(name, (), tuple(tensor.shape)) for name, tensor in tensors.items()}
+        for shard in shards or [whole]:
+            parts = {key: _stand_in(tensors[one.name], one.shape) for key, one in shard.items()}
+            scratch = gw.Encoder("lossless", error_feedback=False, threads=1)
+            self._prepare(scratch, parts, {key: piece.name for key, piece in shard.items()})
 
     def commit(self) -> None:
         self._encoder.commit(*self._prepared)
@@ -71,16 +83,17 @@ class Reduction:
         names = {name: name for name in tensors}
         with link.guard():
             present = {name: tensor for name, tensor in tensors.items() if name not in absent}
-            message = self._encode(present, names, tensors)
+            message = self._encode(present, names)
         arrived = link.gather(message)
         with link.guard():
             return self._add(arrived, tensors, names, self._weight)
         return {}
 
-    def _sharded(self, tensors: Mapping[str, Tensor], absent: Collection[str]) -> dict[str, Tensor]:
+    def _sharded(
+        self, tensors: Mapping[str, Tensor], shards: Shards, absent: Collection[str]
+    ) -> dict[str, Tensor]:
         link, outgoing, message = self._link, [b""] * self._link.size, b""
         with link.guard():
-            shards = shards_of(tensors, link.size)
             names = {key: piece.name for shard in shards for key, piece in shard.items()}
             views = [
                 {key: piece.of(tensors[piece.name]) for key, piece in shard.items()}
@@ -92,14 +105,14 @@ class Reduction:
             ]
             for owner, parts in enumerate(present):
                 if owner != link.rank:
-                    outgoing[owner] = self._encode(parts, names, tensors)
+                    outgoing[owner] = self._encode(parts, names)
         arrived = link.exchange(outgoing)
         with link.guard():
             own = views[link.rank]
             del arrived[link.rank]
             sums = self._add(arrived, own, names, self._weight, present[link.rank])
             narrowed = {key: sums[key].to(view.dtype) for key, view in own.items() if key in sums}
-            message = self._encode(narrowed, names, tensors)
+            message = self._encode(narrowed, names)
         arrived = link.gather(message)
         results: dict[str, Tensor] = {}
         with link.guard():
@@ -108,27 +121,28 @@ class Reduction:
                     place(values, shard[key], tensors[names[key]].shape, results)
         return results
 
-    def _encode(
-        self, parts: Mapping[str, Tensor], names: Mapping[str, str], whole: Mapping[str, Tensor]
-    ) -> bytes:
+    def _encode(self, parts: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
         if not parts:
             return b""
-        encoder, given = self._encoder, self._encoder.codec
-        rules = encoder.rules
-        if by_name(rules):
-            # Rules are about the user's tensors, and the encoder sees only wire names and pieces.
-            codecs = {
-                key: codec_for(rules, self._label(names[key]), whole[names[key]]) for key in parts
-            }
-            encoder.codec = lambda key, shape, dtype: codecs[key]
+        self._prepared.append(self._prepare(self._encoder, parts, names))
+        return self._prepared[-1].data
+
+    def _prepare(
+        self, encoder: gw.Encoder, parts: Mapping[str, Any], names: Mapping[str, str]
+    ) -> gw.Pending:
         try:
-            pending = encoder.prepare(parts)
+            if not self._rules:
+                return encoder.prepare(parts)
+            # Rules are about the user's tensors, and the encoder sees only wire names and pieces.
+            rules = self._rules()
+            found = {key: rules[self._label(names[key])] for key in parts}
+            first = next(iter(found.values()), None)
+            if first and all(rule is first for rule in found.values()):
+                # Under a function, all tensors would be read before the first is encoded.
+                return encoder.prepare(parts, codec=first)
+            return encoder.prepare(parts, codec=lambda name, shape, dtype: found[name])
         except gw.GradwireError as error:
             raise self._relabel(error, names) from None
-        finally:
-            encoder.codec = given
-        self._prepared.append(pending)
-        return pending.data
 
     def _add(
         self,
@@ -176,3 +190,10 @@ class Reduction:
         if isinstance(error.tensor, str) and error.tensor in names:
             error.tensor = self._label(names[error.tensor])
         return error
+
+
+def _stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Any:
+    """Floats cost only their headers. Complex values travel exactly, so they are given some."""
+    if tensor.is_complex():
+        return torch.randn(shape, dtype=tensor.dtype, generator=torch.Generator(), device="cpu")
+    return gw.Sparse([], np.empty(0, numpy_dtype(tensor.dtype)), shape)

@@ -1,10 +1,12 @@
 """Which codec a tensor gets, when it travels under another name than the user's."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+import torch
 from torch import Tensor
 
 import gradwire as gw
@@ -13,6 +15,8 @@ import gradwire as gw
 Schedule: TypeAlias = "gw.CodecLike | Callable[[int], gw.CodecLike]"
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
+# torch.compile keeps the module that it was given under this attribute.
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 
 
 def short_name(number: int) -> str:
@@ -21,10 +25,28 @@ def short_name(number: int) -> str:
     return (short_name(high) if high else "") + _DIGITS[low]
 
 
-def by_name(rules: Any) -> bool:
-    return isinstance(rules, Mapping) or callable(rules)
+def uncompiled(names: Collection[str]) -> dict[str, str]:
+    """What each name is without `torch.compile`, unless that would make two of them the same."""
+    plain = {name: _COMPILED.sub("", name) for name in names}
+    return plain if len(set(plain.values())) == len(plain) else {name: name for name in names}
 
 
-def codec_for(rules: Any, name: str, tensor: Tensor) -> gw.Codec:
-    kind = str(tensor.dtype).removeprefix("torch.")
-    return gw.codec_for(rules, name, tuple(tensor.shape), np.dtype(getattr(ml_dtypes, kind, kind)))
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    # NumPy has no complex32, and complex64 holds its values.
+    kind = "complex64" if dtype == torch.complex32 else str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, kind, kind))
+
+
+def rules_for(
+    rules: gw.CodecLike, tensors: Mapping[str, Tensor], checked: set[tuple[str, ...]]
+) -> dict[str, gw.Rule]:
+    """Each tensor's rule. Globs that match nothing get a warning, unless they are in `checked`."""
+    globs = tuple(rules) if isinstance(rules, Mapping) else ()
+    if isinstance(rules, Mapping) and all(isinstance(glob, str) for glob in globs):
+        rules = {plain: rules[glob] for glob, plain in uncompiled(globs).items()}
+    names = uncompiled(tensors)
+    forms = {names[name]: (tuple(t.shape), numpy_dtype(t.dtype)) for name, t in tensors.items()}
+    found = gw.match_rules(rules, forms, warn=globs not in checked)
+    if tensors:
+        checked.add(globs)
+    return {name: found[plain] for name, plain in names.items()}

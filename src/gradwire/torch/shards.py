@@ -6,9 +6,9 @@ square piece has the shortest low-rank factors for its area.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 from torch import Tensor
 
@@ -84,18 +84,24 @@ def _divide(pieces: list[Piece], owners: int) -> list[list[Piece]]:
     return _divide(first, half) + _divide(second, owners - half)
 
 
-def shards_of(tensors: Mapping[str, Tensor], ranks: int) -> list[dict[str, Piece]]:
-    """Each rank's pieces, by their names on the wire. Sparse tensors are dealt out whole."""
-    plan = plan_shards({name: t.shape for name, t in tensors.items() if not t.is_sparse}, ranks)
-    for turn, name in enumerate(name for name, t in tensors.items() if t.is_sparse):
-        shape = tuple(tensors[name].shape)
-        plan[-1 - turn % ranks].append(Piece(name, (0,) * len(shape), shape))
+# Each rank's pieces, by their names on the wire.
+Shards: TypeAlias = list[dict[str, Piece]]
+
+
+def shards_of(shapes: Mapping[str, Sequence[int]], sparse: Collection[str], ranks: int) -> Shards:
+    """Sparse tensors are dealt out whole."""
+    plan = plan_shards({name: shape for name, shape in shapes.items() if name not in sparse}, ranks)
+    for turn, name in enumerate(name for name in shapes if name in sparse):
+        plan[-1 - turn % ranks].append(Piece(name, (0,) * len(shapes[name]), tuple(shapes[name])))
+    taken = set(shapes)
 
     def key(piece: Piece, owner: int) -> str:
-        if piece.shape == tensors[piece.name].shape:
+        if piece.shape == tuple(shapes[piece.name]):
             return piece.name
-        if (numbered := f"{piece.name}#{owner}") in tensors:
-            raise gw.InputError("this name is needed for a piece of another tensor").at(numbered)
+        numbered = f"{piece.name}#{owner}"
+        while numbered in taken:
+            numbered += "#"
+        taken.add(numbered)
         return numbered
 
     return [{key(piece, owner): piece for piece in shard} for owner, shard in enumerate(plan)]

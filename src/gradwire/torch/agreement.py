@@ -1,0 +1,117 @@
+"""What the ranks must agree on, and the one error that all raise when they do not, or one fails.
+
+Each rank states its facts: its step, its tensors' shapes, and whatever else gives the bytes their
+meaning. Only their fingerprint travels, until two fingerprints differ.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import gradwire as gw
+
+# JSON values under plural nouns. A dict among them has an item for each tensor.
+Facts: TypeAlias = Mapping[str, Any]
+
+# The one fact that ranks can settle among themselves.
+ORDERS = "orders"
+
+_SAME_STEP = "restore every rank from the same step, and make the same calls on each"
+_HINTS = {
+    "steps": _SAME_STEP,
+    "encoders' steps": f"{_SAME_STEP}, with one Encoder for each group",
+    "shared weights": f"{_SAME_STEP}; on mixed hardware, use the default outer optimizer",
+    "places in the call": "a call was interrupted or repeated on only some ranks",
+}
+
+
+class OrdersDiffer(Exception):
+    """The ranks agree on everything but `ORDERS`. `orders` has each rank's."""
+
+    def __init__(self, orders: list[Any]) -> None:
+        self.orders = orders
+
+
+def fingerprint(facts: Facts) -> int:
+    text = json.dumps(facts, sort_keys=True).encode()
+    return int.from_bytes(blake2b(text, digest_size=7).digest())
+
+
+def form_of(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """In logical order. They are a view of the tensor if it is contiguous."""
+    flat = tensor.detach().to_dense().resolve_conj().reshape(-1)
+    # One element counts as contiguous at any stride, but cannot be viewed as bytes.
+    flat = flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)
+    return flat.view(torch.uint8)
+
+
+def checksum(tensor: Tensor) -> int:
+    """The sum of a tensor's words: one pass on its own device, with the same result on any."""
+    data = flat_bytes(tensor)
+    words = data.view(torch.int32) if tensor.itemsize >= 4 and len(data) else data
+    return int(words.sum(dtype=torch.int32))
+
+
+def report(error: Exception | None, facts: Facts | None) -> bytes:
+    """What one rank tells the others after a failure. `facts` is None if they are not in doubt."""
+    fields: dict[str, Any] | None = None
+    if error:
+        ours = isinstance(error, gw.GradwireError)
+        fields = {name: getattr(error, name) if ours else None for name in ("tensor", "offset")}
+        fields |= {
+            "kind": type(error).__name__,
+            # gradwire's errors add the tensor and offset to their text, and will do so again.
+            "text": Exception.__str__(error) if ours else str(error),
+            "minimum": error.minimum if isinstance(error, gw.BudgetError) else 0,
+        }
+    return json.dumps({"error": fields, "facts": facts}, default=int).encode()
+
+
+def common_error(reports: Sequence[bytes]) -> Exception:
+    """Every rank derives the same from the same reports, so all take the same `except` branch."""
+    parsed = [json.loads(one) for one in reports]
+    errors = {rank: one["error"] for rank, one in enumerate(parsed) if one["error"]}
+    facts = [one["facts"] for one in parsed]
+    # A disagreement comes first, since it may be what made a rank fail.
+    if all(facts):
+        return _disagreement(facts)
+    # Overflow is routine under loss scaling, and must not hide a real fault on another rank.
+    rank = min(errors, key=lambda r: (errors[r]["kind"] == "NonFiniteError", r))
+    return _rebuilt(rank, errors[rank])
+
+
+def _disagreement(facts: list[Facts]) -> Exception:
+    for topic, first in facts[0].items():
+        for rank, theirs in enumerate(facts):
+            if topic != ORDERS and (other := theirs.get(topic)) != first:
+                return _mismatch(topic, first, rank, other)
+    return OrdersDiffer([one[ORDERS] for one in facts])
+
+
+def _mismatch(topic: str, first: Any, rank: int, other: Any) -> gw.MismatchError:
+    name = None
+    if isinstance(first, dict) and isinstance(other, dict):
+        name = next(name for name in first | other if first.get(name) != other.get(name))
+        first, other = (one.get(name, "no such tensor") for one in (first, other))
+    found = f"rank 0 has {first!s:.200}, and rank {rank} has {other!s:.200}"
+    hint = f"; {_HINTS[topic]}" if topic in _HINTS else ""
+    return gw.MismatchError(f"the ranks' {topic} differ: {found}{hint}").at(name)
+
+
+def _rebuilt(rank: int, fields: Mapping[str, Any]) -> gw.GradwireError:
+    kind = getattr(gw, fields["kind"]) if fields["kind"] in gw.__all__ else None
+    if isinstance(kind, type) and issubclass(kind, gw.GradwireError):
+        error = kind(f"rank {rank}: {fields['text']}")
+    else:
+        error = gw.GradwireError(f"rank {rank}: {fields['kind']}: {fields['text']}")
+    if isinstance(error, gw.BudgetError):
+        error.minimum = fields["minimum"]
+    return error.at(fields["tensor"], fields["offset"])
