@@ -18,8 +18,8 @@ from gradwire.torch import compress_ddp, plan_shards
 
 CODEC = "budget(bits=0.5)"
 REAL, PROJECTED = (2, 3, 4, 6, 8), (8, 32, 128, 512)
-# A sharded step has three exchanges, and each starts with an 8-byte length for every other rank.
-_LENGTHS = 3 * 8
+# A sharded step has three exchanges, and each starts with a 16-byte header for every other rank.
+_HEADERS = 3 * 16
 
 
 def _measure(job: tuple[str, str, int]) -> tuple[int, float] | None:
@@ -58,7 +58,7 @@ def _project(tensors: dict[str, torch.Tensor], codec: str, ranks: int) -> tuple[
         lost += encoder.stats.total.squared_error
         energy += encoder.stats.total.squared_input
     # A rank sends every other shard to its owner, and its own shard to every other rank.
-    sent = sum(sizes) - max(sizes) + (ranks - 1) * (max(sizes) + _LENGTHS)
+    sent = sum(sizes) - max(sizes) + (ranks - 1) * (max(sizes) + _HEADERS)
     return sent if ranks > 1 else sizes[0], lost / energy
 
 

@@ -55,8 +55,11 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     """The sum of a tensor's words: one pass on its own device, with the same result on any."""
-    data = flat_bytes(tensor)
-    words = data.view(torch.int32) if tensor.itemsize >= 4 and len(data) else data
+    if tensor.dtype == torch.float32 and not tensor.is_sparse:
+        words = tensor.view(torch.int32)
+    else:
+        words = flat_bytes(tensor)
+        words = words.view(torch.int32) if tensor.itemsize >= 4 and len(words) else words
     return int(words.sum(dtype=torch.int32))
 
 
