@@ -47,11 +47,11 @@ if(GRADWIRE_WERROR)
   add_compile_options(-Werror)
 endif()
 
-set(SOURCE src/gradwire/_kernels/c)
+set(SOURCE gradwire/_kernels/c)
 set(SHARED ${SOURCE}/binding.c ${SOURCE}/dispatch.c ${SOURCE}/tables.c)
 file(GLOB KERNELS CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR} ${SOURCE}/*.c)
 list(REMOVE_ITEM KERNELS ${SHARED})
-Python_add_library(_native MODULE ${LIMITED_API} WITH_SOABI ${SHARED})
+Python_add_library(_gradwire_native MODULE ${LIMITED_API} WITH_SOABI ${SHARED})
 
 # In a universal2 build, the Arm half must not see these.
 function(add_x86_options target)
@@ -66,7 +66,7 @@ endfunction()
 function(add_level level)
   add_library(${level} OBJECT ${KERNELS})
   target_compile_definitions(${level} PRIVATE GW_LEVEL=${level})
-  target_link_libraries(_native PRIVATE ${level})
+  target_link_libraries(_gradwire_native PRIVATE ${level})
 endfunction()
 
 add_level(portable)
@@ -77,7 +77,8 @@ if(NOT NO_X86)
   add_level(avx512)
   add_x86_options(avx512 ${AVX2} -DGW_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi
                   -mavx512vnni -mpclmul -mvpclmulqdq -mtune=icelake-server -mprefer-vector-width=512)
-  add_x86_options(_native -DGW_HAS_X86_LEVELS)
+  add_x86_options(_gradwire_native -DGW_HAS_X86_LEVELS)
 endif()
 
-install(TARGETS _native DESTINATION gradwire/_kernels)
+# Outside the package, so that a clone's own gradwire/ finds the installed build.
+install(TARGETS _gradwire_native DESTINATION .)

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard src/gradwire/_kernels/c/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard gradwire/_kernels/c/*)
 
 .PHONY: demo test test-integrations test-cuda lint bench
 
@@ -25,7 +25,7 @@ CUDA_PYTHON ?= $(BIN)/python
 test-cuda: $(if $(filter $(BIN)/python,$(CUDA_PYTHON)),$(VENV)/dev)
 	@$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"No CUDA test was run: torch {torch.__version__} sees no GPU.")'
-	GRADWIRE_TEST_DEVICE=cuda $(CUDA_PYTHON) -m pytest -q -rs tests/torch_edge
+	GRADWIRE_TEST_DEVICE=cuda $(CUDA_PYTHON) -m pytest -q -rs tests/torch
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

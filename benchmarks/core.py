@@ -9,9 +9,9 @@ import numpy as np
 import gradwire as gw
 from benchmarks.peers import Baseline, Peer, TopkLimit, ZipNN, measure
 from benchmarks.report import Gradwire, Row, Tensors, encode, speedup
-from gradwire.coders.streams import read_stream, write_stream
+from gradwire.format.coders.streams import read_stream, write_stream
+from gradwire.format.wire.fields import Cursor
 from gradwire.methods.stage import SEGMENT_VALUES
-from gradwire.wire.fields import Cursor
 
 
 def against(peer: Peer, tensors: Tensors, ours: Callable[[], object], rounds: int = 3) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.corpus import load
 from benchmarks.timing import one_thread
 
-_DESTINATION = Path(__file__).resolve().parents[1] / "src/gradwire/cli/demo_sample.npz"
+_DESTINATION = Path(__file__).resolve().parents[1] / "gradwire/cli/demo_sample.npz"
 _BLOCK = "transformer.h.2."
 # Every install carries the file, so the matrices are cut to keep it under 900 kB.
 _SLICES = {

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 
 import gradwire as gw
-from gradwire.layers.parser import Parser
+from gradwire.format.parser import Parser
 
 from .hostile_messages import ACCEPTED, REFUSED, SALVAGED
 

@@ -7,8 +7,8 @@ import zstandard
 
 from fuzz.forge import blocks, fields, ids, rans, streams, tensors
 from fuzz.forge.records import Record
-from gradwire.wire.limits import DEFAULT_LIMITS, MAX_ENTRIES, MAX_SPAN
-from gradwire.wire.records import ChainWriter, seal
+from gradwire.format.wire.limits import DEFAULT_LIMITS, MAX_ENTRIES, MAX_SPAN
+from gradwire.format.wire.records import ChainWriter, seal
 
 ONE = fields.reals([1.0])
 # Any number of zeros.

@@ -37,7 +37,7 @@ class Snapshot:
         self._objects = work / "objects"
 
     def environment(self) -> dict[str, str]:
-        paths = os.pathsep.join(map(str, (self.root / "src", self.root)))
+        paths = str(self.root)
         return {**os.environ, "PYTHONPATH": paths, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
 
     def build(self, jobs: int) -> bool:
@@ -48,16 +48,18 @@ class Snapshot:
         shutil.rmtree(self.root, ignore_errors=True)
         self._objects.mkdir(parents=True, exist_ok=True)
         built = shutil.ignore_patterns("target", "__pycache__", "*.so")
-        for folder in "src", "spec", "fuzz":
+        for folder in "gradwire", "spec", "fuzz":
             shutil.copytree(ROOT / folder, self.root / folder, ignore=built)
         if has_rust := build_rust():
             binaries = self.root / RUST_BINARIES.relative_to(ROOT)
             binaries.mkdir(parents=True)
             shutil.copy(RUST_BINARIES / "gradwire-conform", binaries)
 
-        sources = self.root / "src/gradwire/_kernels/c"
+        sources = self.root / "gradwire/_kernels/c"
         module = (os.environ.get("CC", "cc"), "-O3", f"-I{sysconfig.get_path('include')}")
-        self._link(sources, module, jobs, "-shared", "-o", str(sources.parent / "_native.abi3.so"))
+        self._link(
+            sources, module, jobs, "-shared", "-o", str(self.root / "_gradwire_native.abi3.so")
+        )
         self._link(self._fuzzed(sources), (clang, *_SANITIZE), jobs, "-o", str(self.harness))
         return has_rust
 

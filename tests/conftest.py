@@ -29,7 +29,7 @@ def torch():
 @pytest.fixture
 def registries():
     """Forgets the coders and methods that a test registers."""
-    from gradwire.coders.registry import _coders
+    from gradwire.format.coders.registry import _coders
     from gradwire.methods.parsing import parse
     from gradwire.methods.registry import METHODS
 

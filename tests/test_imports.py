@@ -22,7 +22,7 @@ def test_decoding_never_imports_a_method():
         "gw.verify(data), gw.inspect(data), gw.annotate(data)",
         gw.encode([gradient(40, 40)] * len(METHODS), rules),
     )
-    assert b"gradwire.decoding" in loaded
+    assert b"gradwire.read.decode" in loaded
     assert not [name for name in loaded if name.startswith((b"gradwire.methods", b"torch"))]
 
 
@@ -32,7 +32,7 @@ def test_nothing_in_the_core_imports_torch():
         "x = numpy.ones(9)\n"
         "Accumulator(x).add(Encoder('topk_int8').encode(x))"
     )
-    assert b"gradwire.methods.topk" in loaded
+    assert b"gradwire.methods.selectors.topk" in loaded
     assert not {b"torch", b"flwr", b"rich"} & set(loaded)
 
 

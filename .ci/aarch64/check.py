@@ -15,13 +15,13 @@ from typing import IO, Any
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCE = ROOT / "src/gradwire/_kernels/c"
+SOURCE = ROOT / "gradwire/_kernels/c"
 sys.path.insert(0, str(ROOT))
 
 import gradwire as gw  # noqa: E402
 from fuzz.decoders import ask_package  # noqa: E402
 from gradwire._kernels import native  # noqa: E402
-from gradwire.wire import records  # noqa: E402
+from gradwire.format.wire import records  # noqa: E402
 from spec.vectors import run  # noqa: E402
 
 FLAGS = "-O3 -static -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Werror"

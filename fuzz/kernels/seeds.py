@@ -10,7 +10,7 @@ import numpy as np
 
 import gradwire as gw
 from gradwire._kernels import native
-from gradwire.wire import resync
+from gradwire.read.salvage import resync
 
 from ..seeds import MAX_BYTES, cases
 from . import ROLES

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import gradwire as gw
-from gradwire.coders import registry
+from gradwire.format.coders import registry
 
 from ..decoders import keyed
 from ..seeds import base_for

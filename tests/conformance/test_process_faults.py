@@ -44,7 +44,7 @@ def saved(tmp_path):
 def test_save_killed_midway_leaves_the_old_file(saved):
     path, old = saved
     script = """
-        from gradwire.sinks import PathSink
+        from gradwire.write.sinks import PathSink
 
         def write(self, data, write=PathSink.write):
             write(self, data)
@@ -82,7 +82,7 @@ def test_save_on_a_full_disk_leaves_the_old_file_and_no_other(saved):
 def test_a_buffer_that_changes_during_a_decode():
     passes("""
         import random
-        from gradwire.layers.parser import Parser
+        from gradwire.format.parser import Parser
 
         codecs = "lossless", "topk(ratio=0.1) + affine(bits=4)", "sign", "budget(bits=1)"
         read_all, checked, stop = Parser.read_all, threading.Event(), threading.Event()

@@ -1,0 +1,134 @@
+"""gradwire: a versioned binary wire format for gradients and model updates.
+
+data = gradwire.encode(tensors, "budget(bits=1)")
+back = gradwire.decode(data)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._kernels import simd_level
+from .errors import (
+    BudgetError,
+    CodecError,
+    CorruptError,
+    DecodeError,
+    GradwireError,
+    GradwireWarning,
+    InputError,
+    LimitError,
+    MismatchError,
+    NonFiniteError,
+    TruncatedError,
+    UnsupportedError,
+)
+from .format.coders.registry import Coder, register_coder
+from .format.wire.limits import Limits
+from .read.decode import decode, verify
+from .read.decoder import Decoder
+from .read.reader import Reader, load
+from .tensors.sparse import Sparse
+
+if TYPE_CHECKING:
+    from .methods.catalog import catalog
+    from .methods.codec import Codec
+    from .methods.context import Context
+    from .methods.registry import register_method
+    from .methods.rules import CodecLike, Rule, codec_for, match_rules
+    from .methods.stage import Quantizer, Selector
+    from .read.accumulator import Accumulator
+    from .read.inspection import Field, LayerInfo, MessageInfo, TensorInfo, annotate, inspect
+    from .read.salvage.recover import salvage
+    from .read.salvage.result import LostBytes, LostTensors, PartialTensor, Salvaged
+    from .write.encode import encode
+    from .write.feedback.encoder import Encoder, Pending
+    from .write.feedback.state import Stats, Totals
+    from .write.writer import Writer, save
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that a program that only decodes never imports a method.
+_LATER = {
+    "read.accumulator": ("Accumulator",),
+    "write.feedback.encoder": ("Encoder", "Pending"),
+    "write.feedback.state": ("Stats", "Totals"),
+    "write.encode": ("encode",),
+    "read.inspection": ("Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"),
+    "methods.catalog": ("catalog",),
+    "methods.codec": ("Codec",),
+    "methods.context": ("Context",),
+    "methods.registry": ("register_method",),
+    "methods.rules": ("CodecLike", "Rule", "codec_for", "match_rules"),
+    "methods.stage": ("Quantizer", "Selector"),
+    "read.salvage.result": ("LostBytes", "LostTensors", "PartialTensor", "Salvaged"),
+    "read.salvage.recover": ("salvage",),
+    "write.writer": ("Writer", "save"),
+}
+
+__all__ = [
+    "Accumulator",
+    "BudgetError",
+    "Codec",
+    "CodecError",
+    "CodecLike",
+    "Coder",
+    "Context",
+    "CorruptError",
+    "DecodeError",
+    "Decoder",
+    "Encoder",
+    "Field",
+    "GradwireError",
+    "GradwireWarning",
+    "InputError",
+    "LayerInfo",
+    "LimitError",
+    "Limits",
+    "LostBytes",
+    "LostTensors",
+    "MessageInfo",
+    "MismatchError",
+    "NonFiniteError",
+    "PartialTensor",
+    "Pending",
+    "Quantizer",
+    "Reader",
+    "Rule",
+    "Salvaged",
+    "Selector",
+    "Sparse",
+    "Stats",
+    "TensorInfo",
+    "Totals",
+    "TruncatedError",
+    "UnsupportedError",
+    "Writer",
+    "annotate",
+    "catalog",
+    "codec_for",
+    "decode",
+    "encode",
+    "inspect",
+    "load",
+    "match_rules",
+    "register_coder",
+    "register_method",
+    "salvage",
+    "save",
+    "simd_level",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LATER.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
+                return value
+        if name in ("torch", "flower"):
+            return import_module(f".{name}", __name__)
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

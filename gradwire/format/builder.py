@@ -1,0 +1,210 @@
+"""Building a tensor's elements from its segments, as they come.
+
+Memory is written as few times as the layers allow. The first layer stores instead of adding, and
+only the gaps that it leaves are zeroed. A lone `add` layer is narrowed a segment at a time, so it
+needs no sum of the tensor's size.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from .._kernels import native
+from ..errors import DecodeError
+from ..tensors.dtypes import UNSIGNED, Array, DType, narrow, widen
+from ..threads import Pipeline
+from .header import ADD, OFFSET, Header
+from .indices.listed import Delta
+from .segment import Segment
+from .values import LowRankBlock, RawBlock
+
+# Handing a smaller segment to another thread costs more than decoding it.
+_THREAD_FROM = 1 << 14
+_CHUNK = 1 << 16
+
+
+def put(values: Array, positions: Array, out: Array) -> None:
+    if out.itemsize > 8:
+        out[positions] = values
+    else:
+        native.scatter(values, positions, out)
+
+
+class Canvas:
+    """`out` is flat, and holds anything unless `zeroed`. It may be `base` itself."""
+
+    def __init__(
+        self,
+        header: Header,
+        out: Array,
+        base: Array | None = None,
+        zeroed: bool = False,
+        threads: int = 1,
+    ) -> None:
+        self._header, self._out, self._base, self._threads = header, out, base, threads
+        self._pipeline = Pipeline(threads) if threads > 1 and out.size > _THREAD_FROM else None
+        self._layer = self._first_layer = -1
+        self._adds = adds = header.kinds.count(ADD)
+        # Values from this position on are not yet defined.
+        self._filled = out.size if zeroed else 0
+        self._sum: Array | None = None
+        if adds > 1 or (adds and (header.transform or base is not None)):
+            self._sum = out
+            if header.dtype.is_narrow or base is not None:
+                self._sum, self._filled = np.empty(out.size, header.dtype.working), 0
+        elif base is not None:
+            out[:] = base
+            self._filled = out.size
+
+    def paint(self, segment: Segment) -> None:
+        if segment.layer != self._layer:
+            if self._layer >= 0:
+                self._close_layer()
+            else:
+                self._first_layer = segment.layer
+            if self._sum is not None and segment.layer >= self._adds:
+                self._settle()
+            self._layer = segment.layer
+        undefined = self._filled
+        self._filled = max(undefined, segment.start + segment.span)
+        if self._pipeline and segment.block.count >= _THREAD_FROM and segment.span < self._out.size:
+            self._pipeline.start(partial(self._apply, segment, undefined))
+            if self._pipeline.full():
+                self._pipeline.next()
+        else:
+            self._apply(segment, undefined)
+
+    def finish(self) -> None:
+        self._close_layer()
+        if self._sum is not None:
+            self._settle()
+
+    def wait(self) -> None:
+        """Lets the threads finish the segments given so far, and raises what they found."""
+        if self._pipeline:
+            list(self._pipeline.drain())
+
+    def abandon(self) -> None:
+        """Waits until no thread is writing to `out`."""
+        if self._pipeline:
+            self._pipeline.abandon()
+
+    def _close_layer(self) -> None:
+        if self._pipeline:
+            self.wait()
+        if self._filled < self._out.size:
+            (self._out if self._sum is None else self._sum)[self._filled :] = 0
+            self._filled = self._out.size
+
+    def _apply(self, segment: Segment, undefined: int) -> None:
+        fresh = segment.layer == self._first_layer
+        target = self._out if self._sum is None else self._sum
+        start, end = segment.start, segment.start + segment.span
+        try:
+            positions = segment.positions.array() if segment.positions else None
+            if undefined < (start if positions is None else end):
+                target[undefined : start if positions is None else end] = 0
+            block, dtype, kind = (
+                segment.block,
+                self._header.dtype,
+                self._header.kinds[segment.layer],
+            )
+            if kind != ADD:
+                assert isinstance(block, RawBlock)
+                if kind == OFFSET:
+                    _offset(
+                        block.elements(),
+                        slice(start, end) if positions is None else positions,
+                        target,
+                    )
+                elif positions is None:
+                    block.elements(target[start:end])
+                else:
+                    put(block.elements(), positions, target)
+            elif self._sum is None and dtype.is_narrow:
+                values = block.values(dtype.working)
+                if positions is None:
+                    native.narrow(values, dtype.id, target[start:end])
+                else:
+                    put(narrow(values, dtype), positions, target)
+            elif isinstance(block, LowRankBlock) and segment.span == target.size:
+                # A whole layer is not given to the pipeline, so its rows can be.
+                block.expand(target, not fresh, self._threads)
+            elif positions is None:
+                block.expand(target[start:end], not fresh)
+            else:
+                sums = np.empty(block.count, dtype.working) if fresh else target[positions]
+                block.expand(sums, not fresh)
+                put(sums, positions, target)
+        except DecodeError as error:
+            raise error.at(None, segment.offset) from error.__cause__
+
+    def _settle(self) -> None:
+        """Turns the sum into elements."""
+        self._close_layer()
+        header, sum, out = self._header, self._sum, self._out
+        assert sum is not None
+        self._sum = None
+        if header.transform:
+            header.transform.apply(sum, header.shape, inverse=True)
+            native.clamp(sum)
+        if self._base is not None:
+            for at in range(0, out.size, _CHUNK):
+                part = slice(at, at + _CHUNK)
+                out[part] = _plus_base(sum[part], self._base[part], header.dtype)
+        elif sum is not out:
+            native.narrow(sum, header.dtype.id, out)
+
+
+def _plus_base(sum: Array, base: Array, dtype: DType) -> Array:
+    wide = widen(base)
+    all_finite = native.add_values(wide, sum, True) == 0
+    elements = narrow(sum, dtype)
+    if not all_finite:
+        keep = ~np.isfinite(wide)
+        elements[keep] = base[keep]
+    return elements
+
+
+def _offset(codes: Array, where: slice | Array, out: Array) -> None:
+    out.view(UNSIGNED[out.itemsize])[where] += (codes >> 1) ^ -(codes & 1)
+
+
+def paint_entries(header: Header, segments: list[Segment], threads: int = 1) -> tuple[Array, Array]:
+    """The positions and values of a sparse tensor, in memory that follows only their number."""
+    found = []
+    for segment in segments:
+        assert segment.positions
+        try:
+            found.append(segment.positions.array())
+        except DecodeError as error:
+            raise error.at(None, segment.offset) from error.__cause__
+    positions = found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.int64), *found])
+    if len(segments) == 1 and header.kinds[segments[0].layer] == ADD:
+        # The usual case, which an aggregator meets for every tensor of every message.
+        try:
+            return positions, narrow(segments[0].block.values(header.dtype.working), header.dtype)
+        except DecodeError as error:
+            raise error.at(None, segments[0].offset) from error.__cause__
+    layered = bool(segments) and segments[0].layer != segments[-1].layer
+    if layered:
+        positions = np.unique(positions)
+    # The entries make a small tensor of their own, with the same layers.
+    values = np.empty(positions.size, header.dtype.numpy)
+    canvas = Canvas(header, values, threads=threads)
+    try:
+        at = 0
+        for segment, own in zip(segments, found, strict=True):
+            places, span = None, own.size
+            if layered:
+                known = np.searchsorted(positions, own)
+                at, span = int(known[0]), int(known[-1] - known[0]) + 1
+                places = Delta(at, span, own.size, known)
+            moved = Segment(segment.layer, at, span, places, segment.block)
+            moved.offset = segment.offset
+            canvas.paint(moved)
+            at += span
+        canvas.finish()
+    finally:
+        canvas.abandon()
+    return positions, values

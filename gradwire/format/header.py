@@ -1,0 +1,85 @@
+"""What a tensor record says before its first segment."""
+
+import math
+from functools import lru_cache
+
+from ..tensors.dtypes import BOOL, DTYPES, DType
+from ..tensors.structure import MAPPING, Key
+from .transforms import TRANSFORMS, StoredTransform
+from .wire.fields import Cursor, unassigned, varint
+from .wire.refusals import refuse
+
+REPLACE, ADD, OFFSET = KINDS = (0, 1, 2)
+KIND_NAMES = ("replace", "add", "offset")
+_SPARSE, _BASED, _TRANSFORMED, _UNASSIGNED = 1, 2, 4, 8
+
+
+class Header:
+    __slots__ = ("based", "dtype", "kinds", "shape", "size", "sparse", "transform")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        kinds: tuple[int, ...],
+        sparse: bool = False,
+        based: bool = False,
+        transform: StoredTransform | None = None,
+    ) -> None:
+        self.dtype, self.shape, self.size, self.kinds = dtype, shape, math.prod(shape), kinds
+        self.sparse, self.based, self.transform = sparse, based, transform
+
+    def write(self, number: int, name: bytes) -> bytes:
+        flags = self.sparse | self.based << 1 | bool(self.transform) << 2 | len(self.kinds) << 4
+        form = _form(self.dtype.id, self.shape, flags, self.kinds)
+        fields = varint(number) + varint(len(name)) + name + form
+        return fields + self.transform.write() if self.transform else fields
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: int, shape: tuple[int, ...], flags: int, kinds: tuple[int, ...]) -> bytes:
+    return b"".join((bytes((dtype, len(shape))), *map(varint, shape), bytes((flags, *kinds))))
+
+
+def read_key(cursor: Cursor, structure: int, number: int) -> Key:
+    length = cursor.varint("name length")
+    if structure != MAPPING:
+        if length:
+            raise refuse("name-unexpected", "a tensor has a name, but the message is no mapping")
+        return number
+    if length > cursor.limits.max_name_bytes:
+        raise cursor.limits.exceeded("max_name_bytes", length)
+    try:
+        return str(cursor.take(length, "name"), "utf-8")
+    except UnicodeDecodeError:
+        raise refuse("name-utf8", "a tensor's name is not UTF-8") from None
+
+
+def read_header(cursor: Cursor) -> Header:
+    limits = cursor.limits
+    dtype = cursor.id_of(DTYPES, "dtype", "dtype")
+    rank = cursor.u8("rank")
+    if rank > limits.max_rank:
+        raise limits.exceeded("max_rank", rank)
+    shape = tuple([cursor.varint("dimension") for _ in range(rank)])
+    if (math.prod(filter(None, shape)) * dtype.size) >> 63:
+        raise refuse("shape-size", f"a tensor of shape {shape} is too large for any machine")
+    flags = cursor.u8("tensor flags")
+    if flags & _UNASSIGNED:
+        raise unassigned("tensor-flags", "tensor flag", _UNASSIGNED)
+    if flags >> 4 > limits.max_layers:
+        raise limits.exceeded("max_layers", flags >> 4)
+    if flags & _SPARSE and flags & (_BASED | _TRANSFORMED):
+        raise refuse("sparse-flag", "a sparse tensor is based or transformed")
+    kinds = tuple([cursor.id_of(KINDS, "layer kind", "layer-kind") for _ in range(flags >> 4)])
+    adds = kinds.count(ADD)
+    if adds and not (dtype.is_float and kinds[:adds].count(ADD) == adds):
+        raise refuse("layer-use", "an add layer follows another kind, or is not in a float tensor")
+    if OFFSET in kinds and (not flags & _BASED or dtype is BOOL or dtype.size > 8):
+        raise refuse("layer-use", f"an offset layer has no base, or cannot serve {dtype.name}")
+    transform = None
+    if flags & _TRANSFORMED:
+        if not adds:
+            raise refuse("layer-use", "a transformed tensor has no add layer")
+        transform = cursor.id_of(TRANSFORMS, "transform", "transform").read(cursor)
+    return Header(dtype, shape, kinds, bool(flags & _SPARSE), bool(flags & _BASED), transform)

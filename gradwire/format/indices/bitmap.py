@@ -1,0 +1,49 @@
+"""The `bitmap` encoding: a bit for each position of the range."""
+
+from typing import Self
+
+import numpy as np
+
+from ..._kernels import native
+from ...tensors.dtypes import I64, U8, Array, Buffer
+from ..coders.streams import read_stream, write_stream
+from ..wire.fields import Cursor
+from ..wire.limits import MAX_SPAN
+from ..wire.refusals import checked, refuse
+from .positions import Positions
+
+
+def check_span(span: int) -> None:
+    if span > MAX_SPAN:
+        raise refuse("segment-span", f"a span of {span} is beyond this encoding's {MAX_SPAN}")
+
+
+def empty_bitmap(span: int) -> Array:
+    return np.zeros((span + 7) >> 3, U8)
+
+
+def set_bits(bitmap: Array, start: int, span: int, most: int) -> Array:
+    positions = np.empty(most, I64)
+    return positions[: checked(native.bitmap_decode(bitmap, start, span, positions))]
+
+
+class Bitmap(Positions):
+    __slots__ = ()
+    id, name, max_span = 4, "bitmap", MAX_SPAN
+
+    @classmethod
+    def read(cls, cursor: Cursor, start: int, span: int, count: int) -> Self:
+        check_span(span)
+        return cls(start, span, count, stream=read_stream(cursor, (span + 7) >> 3, 8))
+
+    def _decode(self) -> Array:
+        assert self.stream
+        positions = set_bits(self.stream.symbols(), self.start, self.span, self.count)
+        if positions.size != self.count:
+            raise refuse("positions", f"a bitmap has {positions.size} bits set, not {self.count}")
+        return positions
+
+    def write(self, coder: str) -> list[Buffer]:
+        bitmap = empty_bitmap(self.span)
+        native.bitmap_encode(self.array(), self.start, bitmap)
+        return write_stream(bitmap, 8, coder, width=8)

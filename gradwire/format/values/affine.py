@@ -1,0 +1,65 @@
+"""The `affine` block: integer codes, with a scale and an integer zero point for each group."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from ..._kernels import native
+from ...tensors.dtypes import F64, U8, U64, Array, Buffer
+from ..coders.stored import Symbols, symbols_of
+from ..coders.streams import read_stream, write_stream
+from ..wire.fields import Cursor, varint
+from ..wire.refusals import checked, refuse
+from .block import Block, read_group, saturated
+
+CODE_BITS = 16
+
+
+class AffineBlock(Block):
+    __slots__ = ("codes", "group", "scales", "width", "zero_points")
+    id, name = 1, "affine"
+
+    def __init__(
+        self,
+        count: int,
+        group: int,
+        scales: Buffer,
+        zero_points: Symbols,
+        codes: Symbols,
+        width: int | None = None,
+    ) -> None:
+        """Zero points are zigzagged, and a single one serves every group."""
+        self.count, self.group, self.scales = count, group, scales
+        self.zero_points, self.codes, self.width = zero_points, codes, width
+
+    @classmethod
+    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+        group = read_group(cursor, count)
+        groups = -(-count // group)
+        widest = 8 * working.itemsize - 1
+        shared = cursor.varint("shared zero")
+        if shared > 1 << widest:
+            raise refuse("zero-point", f"a zero point has more than {widest} bits")
+        scales = cursor.take(groups * working.itemsize, "scales")
+        zeros = np.array([shared - 1], U64) if shared else read_stream(cursor, groups, widest)
+        return cls(count, group, scales, zeros, read_stream(cursor, count, CODE_BITS))
+
+    def write(self, coder: str) -> list[Buffer]:
+        zeros = symbols_of(self.zero_points)
+        shared = zeros.size == 1 or (zeros[0] == zeros[-1] and not (zeros != zeros[0]).any())
+        fields = varint(self.group if self.group < self.count else 0)
+        parts = [fields + varint(int(zeros[0]) + 1 if shared else 0), self.scales.view(U8)]
+        if not shared:
+            parts += write_stream(zeros, 8 * self.scales.itemsize - 1, coder)
+        return parts + write_stream(symbols_of(self.codes), CODE_BITS, coder, width=self.width)
+
+    def streams(self) -> Iterable[Symbols]:
+        return self.zero_points, self.codes
+
+    def expand(self, sum: Array, add: bool) -> None:
+        codes, zeros = symbols_of(self.codes), symbols_of(self.zero_points)
+        checked(native.affine_expand(codes, self.group, self.scales, zeros, sum, add))
+
+    def scale_by(self, factor: float) -> None:
+        self.scales = saturated(self.scales.astype(F64) * factor, self.scales.dtype)

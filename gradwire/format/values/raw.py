@@ -1,0 +1,89 @@
+"""The `raw` block: elements as they are, or split into byte planes that are coded one by one."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from ..._kernels import NOTHING, native
+from ...tensors.dtypes import BOOL, BY_NUMPY, DTYPES, U8, Array, Buffer, DType, widen
+from ..coders.stored import Symbols, symbols_of
+from ..coders.streams import read_stream, write_stream
+from ..wire.fields import Cursor, unassigned
+from ..wire.refusals import checked, refuse
+from .block import Block
+
+_PLANES = 0x80
+_UNUSED = (NOTHING,) * 8
+# Planes cost two bytes each, which a few elements cannot win back.
+_PLANES_FROM = 16
+
+
+class RawBlock(Block):
+    __slots__ = ("_elements", "_planes", "_shrink", "dtype")
+    id, name = 0, "raw"
+
+    def __init__(self, elements: Array, shrink: bool = False) -> None:
+        """`shrink` tries planes even if the codec names no coder."""
+        self.count = elements.size
+        self.dtype: DType = BY_NUMPY[elements.dtype]
+        self._elements: Array | None = elements
+        self._planes: list[Symbols] = []
+        self._shrink = shrink
+
+    @classmethod
+    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+        self = cls.__new__(cls)
+        form = cursor.u8("raw form")
+        if form & ~_PLANES >= len(DTYPES):
+            raise unassigned("dtype", "dtype", form & ~_PLANES)
+        self.count = count
+        self.dtype = dtype = DTYPES[form & ~_PLANES]
+        if form & _PLANES:
+            self._elements = None
+            self._planes = [read_stream(cursor, count, 8) for _ in range(dtype.size)]
+        else:
+            self._elements = np.frombuffer(cursor.take(count * dtype.size, "elements"), dtype.numpy)
+            self._planes = []
+        return self
+
+    def write(self, coder: str) -> list[Buffer]:
+        elements, dtype = self.elements(), self.dtype
+        plain = [bytes((dtype.id,)), elements.view(U8)]
+        if coder == "none" or (
+            coder == "auto" and not (self._shrink and self.count >= _PLANES_FROM)
+        ):
+            return plain
+        if dtype.size in (2, 4, 8):
+            planes = np.empty((dtype.size, self.count), U8)
+            native.planes_split(elements, dtype.is_float, planes)
+        else:
+            planes = np.ascontiguousarray(elements.view(U8).reshape(self.count, -1).T)
+        parts: list[Buffer] = [bytes((dtype.id | _PLANES,))]
+        for plane in planes:
+            parts += write_stream(plane, 8, coder, hasty=dtype.size > 1)
+        return plain if coder == "auto" and sum(map(len, parts)) > elements.nbytes else parts
+
+    def streams(self) -> Iterable[Symbols]:
+        return self._planes
+
+    def elements(self, out: Array | None = None) -> Array:
+        """Written into `out` if there is one; otherwise perhaps a view of the message."""
+        dtype = self.dtype
+        if self._elements is None:
+            out = np.empty(self.count, dtype.numpy) if out is None else out
+            planes = [symbols_of(plane) for plane in self._planes]
+            if dtype.size in (2, 4, 8):
+                native.planes_join(out, dtype.is_float, *planes, *_UNUSED[dtype.size :])
+            else:
+                np.stack(planes, axis=1, out=out.view(U8).reshape(self.count, -1))
+        elif out is None:
+            out = self._elements
+        else:
+            out[:] = self._elements
+        if dtype is BOOL and out.view(U8).max() > 1:
+            raise refuse("bool", "a bool is neither 0 nor 1")
+        return out
+
+    def expand(self, sum: Array, add: bool) -> None:
+        checked(native.add_values(widen(self.elements()), sum, add))

@@ -1,0 +1,64 @@
+"""The `table` block: codes into a list of values, with one list for each group."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from ..._kernels import native
+from ...tensors.dtypes import F64, U8, Array, Buffer
+from ..coders.stored import Symbols, symbols_of
+from ..coders.streams import read_stream, write_stream
+from ..wire.fields import Cursor, varint
+from ..wire.refusals import checked, refuse
+from .block import Block, read_group, saturated
+
+CODE_BITS = 16
+MAX_SIZE = 1 << CODE_BITS
+
+
+class TableBlock(Block):
+    __slots__ = ("codes", "group", "size", "tables")
+    id, name = 2, "table"
+
+    def __init__(self, count: int, group: int, size: int, tables: Array, codes: Symbols) -> None:
+        self.count, self.group, self.size, self.tables, self.codes = (
+            count,
+            group,
+            size,
+            tables,
+            codes,
+        )
+
+    @classmethod
+    def single(cls, table: Array, codes: Array) -> Self:
+        return cls(codes.size, codes.size, table.size, table, codes)
+
+    @classmethod
+    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+        group = read_group(cursor, count)
+        size = cursor.varint("table size")
+        if not 1 <= size <= MAX_SIZE:
+            raise refuse("table-size", f"a table has {size} entries, not 1 to {MAX_SIZE}")
+        tables = cursor.take(-(-count // group) * size * working.itemsize, "tables")
+        codes = read_stream(cursor, count, CODE_BITS)
+        return cls(count, group, size, np.frombuffer(tables, working), codes)
+
+    def write(self, coder: str) -> list[Buffer]:
+        fields = varint(self.group if self.group < self.count else 0) + varint(self.size)
+        return [
+            fields,
+            self.tables.view(U8),
+            *write_stream(symbols_of(self.codes), CODE_BITS, coder),
+        ]
+
+    def streams(self) -> Iterable[Symbols]:
+        return (self.codes,)
+
+    def expand(self, sum: Array, add: bool) -> None:
+        # The copy is aligned, and cannot change between its check and its use.
+        codes, tables = symbols_of(self.codes), self.tables.copy()
+        checked(native.table_expand(codes, self.group, self.size, tables, sum, add))
+
+    def scale_by(self, factor: float) -> None:
+        self.tables = saturated(self.tables.astype(F64) * factor, self.tables.dtype)

@@ -1,0 +1,129 @@
+"""The preamble, and the chain of checked records that follows it."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from ..._kernels import native
+from ...errors import CodecError, DecodeError
+from ...tensors.dtypes import Buffer
+from ...tensors.structure import MAPPING
+from .fields import unassigned, varint
+from .limits import Limits
+from .refusals import refuse
+
+MAGIC = b"\x89GWF"
+VERSION = 1
+PREAMBLE_BYTES = 6
+
+TENSOR, SEGMENT, END, BASE = 1, 2, 3, 4
+METADATA = FIRST_OPTIONAL = 128
+
+# The link, then the checksum, length and kind as the one integer that the link covers.
+HEADER = struct.Struct("<IQ")
+HEADER_BYTES = HEADER.size
+CHECKED_FROM = 8
+MAX_LENGTH = (1 << 24) - 1
+DIGEST_BYTES = 32
+
+# Below this, joining a body costs less than a call for each of its parts.
+_JOIN_BELOW = 1 << 14
+
+crc32c, link_of = native.crc32c, native.link
+
+# A record that lacks only its link, so that it can be made on any thread: fields and body parts.
+Unlinked = tuple[int, list[Buffer]]
+
+
+def preamble(structure: int) -> bytes:
+    return MAGIC + bytes((VERSION, structure))
+
+
+def read_preamble(data: Buffer) -> int:
+    """The structure, from a message's first bytes. Fewer than all are checked, then refused."""
+    head = bytes(data[:PREAMBLE_BYTES])
+    if not MAGIC.startswith(head[:4]):
+        raise refuse("magic", f"not a gradwire message: it starts with {head[:4].hex(' ')}", 0)
+    if len(head) > 4 and head[4] != VERSION:
+        raise unassigned("version", "version", head[4], 4)
+    if len(head) < PREAMBLE_BYTES:
+        raise truncated(len(head))
+    if head[5] > MAPPING:
+        raise unassigned("structure", "structure", head[5], 5)
+    return head[5]
+
+
+def truncated(offset: int) -> DecodeError:
+    return refuse("truncated", "the message ends before its end record", offset)
+
+
+def seal(kind: int, parts: list[Buffer]) -> Unlinked:
+    """`parts` are buffers of single bytes."""
+    length = sum(map(len, parts))
+    if length > MAX_LENGTH:
+        raise CodecError("under this coder a segment outgrows the 16 MiB of a record")
+    shape = length | kind << 24
+    checksum = crc32c(shape.to_bytes(4, "little"), 0)
+    if length < _JOIN_BELOW:
+        parts = [b"".join(parts)]
+    for part in parts:
+        checksum = crc32c(part, checksum)
+    return checksum | shape << 32, parts
+
+
+class ChainWriter:
+    """Writes the preamble, and then gives each record the link for its place."""
+
+    def __init__(self, write: Callable[[Buffer], Any], structure: int) -> None:
+        start = preamble(structure)
+        self._write = write
+        self._link = crc32c(start, 0)
+        self.offset = len(start)
+        write(start)
+
+    def add(self, record: Unlinked) -> None:
+        fields, parts = record
+        self._link = link_of(self.offset, self._link, fields)
+        self.offset += HEADER_BYTES + (fields >> 32 & MAX_LENGTH)
+        head = HEADER.pack(self._link, fields)
+        if len(parts) == 1:
+            self._write(head + parts[0])
+            return
+        self._write(head)
+        for part in parts:
+            self._write(part)
+
+    def end(self, tensors: int) -> None:
+        self.add(seal(END, [varint(tensors), varint(self.offset)]))
+
+
+class ChainReader:
+    """Checks records in order: `header`, which gives the record's size, and then `body`."""
+
+    __slots__ = ("_fields", "_limits", "_link", "offset")
+
+    def __init__(self, structure: int, limits: Limits) -> None:
+        self._limits = limits
+        self._link = crc32c(preamble(structure), 0)
+        self._fields = 0
+        self.offset = PREAMBLE_BYTES
+
+    def header(self, data: Buffer, at: int) -> int:
+        link, fields = HEADER.unpack_from(data, at)
+        if link != link_of(self.offset, self._link, fields):
+            why = "a record's header is damaged, or the record is out of place"
+            raise refuse("link", why, self.offset)
+        self._link, self._fields = link, fields
+        length: int = fields >> 32 & MAX_LENGTH
+        if length > self._limits.max_record_bytes:
+            raise self._limits.exceeded("max_record_bytes", length).at(None, self.offset)
+        if fields >> 56 == METADATA and length > self._limits.max_metadata_bytes:
+            raise self._limits.exceeded("max_metadata_bytes", length).at(None, self.offset)
+        return HEADER_BYTES + length
+
+    def body(self, data: memoryview, at: int, end: int) -> int:
+        """Checks the record from `at` to `end`, moves past it, and gives its kind."""
+        if crc32c(data[at + CHECKED_FROM : end], 0) != self._fields & 0xFFFFFFFF:
+            raise refuse("checksum", "a record is damaged: its checksum is wrong", self.offset)
+        self.offset += end - at
+        return self._fields >> 56

@@ -1,0 +1,1 @@
+"""The API that takes messages. It never imports `methods`."""

@@ -1,0 +1,115 @@
+"""`decode` and `verify`, for a message that is in memory whole.
+
+Every checksum and the whole layout are checked first, so nothing is allocated or written for a
+message that is damaged, over a limit or not what was expected.
+"""
+
+from typing import Any
+
+from ..errors import DecodeError, InputError
+from ..format.base import Base, check_digest, elements_under
+from ..format.header import ADD
+from ..format.parser import Counting, Parser, StoredTensor, open_message
+from ..format.values import RawBlock
+from ..format.wire.limits import Limits, limits_or_default
+from ..format.wire.refusals import out_of_memory
+from ..tensors.dtypes import Buffer
+from ..tensors.expected import Expected
+from ..tensors.frameworks import deliverer_for
+from ..tensors.structure import pack
+from ..threads import thread_count
+from .out import Destinations
+from .reconstruct import Build, located
+
+
+def parse(
+    data: Buffer,
+    limits: Limits | None,
+    counting: Counting,
+    expected: Expected | None = None,
+    base: Base | None = None,
+) -> tuple[int, list[StoredTensor]]:
+    view, structure = open_message(data)
+    if expected:
+        expected.check_structure(structure)
+        parser = Parser(structure, limits_or_default(limits, True), counting, expected.check)
+    else:
+        parser = Parser(structure, limits_or_default(limits), counting)
+    try:
+        tensors = parser.read_all(view)
+    except MemoryError:
+        raise out_of_memory() from None
+    if expected:
+        expected.check_complete(parser.keys)
+    check_digest(base, parser.digest)
+    return structure, tensors
+
+
+def decode(
+    data: Buffer,
+    *,
+    framework: str = "numpy",
+    like: Any = None,
+    out: Any = None,
+    dense: bool = True,
+    base: Any = None,
+    limits: Limits | None = None,
+    threads: int | None = None,
+) -> Any:
+    """The tensors of a message, in the structure that was encoded, or a `DecodeError`.
+
+    `like` checks names, shapes and dtypes, and gives results of the same kind and device. `out`
+    makes the same check, fills existing tensors and is returned; if a fault in the values is found
+    after the checksums and layout have passed, its contents are unspecified. `dense=False` gives a
+    `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from.
+    """
+    deliver, workers = deliverer_for(framework), thread_count(threads)
+    under = None if base is None else Base(base)
+    if out is not None:
+        if like is not None or not dense:
+            raise InputError("out is filled as it is: it takes neither like nor dense=False")
+        destinations = Destinations(out)
+        stored = parse(destinations.apart(data), limits, "dense", destinations.expected, under)[1]
+        destinations.fill(stored, under, workers)
+        return out
+    expected = None if like is None else Expected(like)
+    structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, under)
+    deliverers = expected.deliverers() if expected else {}
+    results = {
+        tensor.key: Build(tensor, under, dense, workers).finish(deliverers.get(tensor.key, deliver))
+        for tensor in tensors
+    }
+    return pack(structure, results)
+
+
+def check_values(tensor: StoredTensor) -> None:
+    """Decodes the segments read so far, one at a time, and keeps nothing."""
+    header = tensor.header
+    for segment in tensor.segments:
+        try:
+            if segment.positions:
+                segment.positions.array()
+            if header.kinds[segment.layer] == ADD:
+                segment.block.check(header.dtype.working)
+            elif isinstance(segment.block, RawBlock):
+                segment.block.elements()
+        except (DecodeError, MemoryError) as error:
+            if isinstance(error, DecodeError):
+                error.at(None, segment.offset)
+            raise located(error, tensor) from error.__cause__
+
+
+def verify(
+    data: Buffer,
+    *,
+    like: Any = None,
+    dense: bool = True,
+    base: Any = None,
+    limits: Limits | None = None,
+) -> None:
+    """Raises what `decode` would with the same arguments, in memory for one segment."""
+    expected = None if like is None else Expected(like)
+    under = None if base is None else Base(base)
+    for tensor in parse(data, limits, "dense" if dense else "entries", expected, under)[1]:
+        elements_under(under, tensor.key, tensor.header)
+        check_values(tensor)

@@ -1,0 +1,168 @@
+"""`inspect` and `annotate`: what a message holds and where its bytes went. No value is decoded."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from ..format.coders.stored import Stored
+from ..format.header import KIND_NAMES
+from ..format.parser import Parser, StoredTensor, open_message
+from ..format.segment import Segment
+from ..format.values import LowRankBlock
+from ..format.wire import records
+from ..format.wire.fields import Cursor
+from ..format.wire.limits import Limits, limits_or_default
+from ..format.wire.metadata import unpack_metadata
+from ..tensors.dtypes import Buffer
+from ..tensors.structure import STRUCTURES
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """`entries` counts values; `rank` is that of a low-rank layer's factors, else None."""
+
+    kind: str
+    segments: int
+    entries: int
+    index_encodings: tuple[str, ...]
+    value_blocks: tuple[str, ...]
+    coders: tuple[str, ...]
+    rank: int | None
+    index_bytes: int
+    value_bytes: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """`name` is None outside a mapping. The three parts in bytes add up to `size`."""
+
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+    based: bool
+    transform: str | None
+    layers: tuple[LayerInfo, ...]
+    size: int
+    header_bytes: int
+    index_bytes: int
+    value_bytes: int
+
+
+@dataclass(frozen=True)
+class MessageInfo:
+    """`structure` is "tensor", "list" or "mapping". `base_digest` is in hex, for a difference."""
+
+    version: int
+    structure: str
+    size: int
+    base_digest: str | None
+    tensors: tuple[TensorInfo, ...]
+    raw_metadata: bytes | None = field(repr=False)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Empty if there is none. It is parsed here, so only this can fail for bad metadata."""
+        return unpack_metadata(self.raw_metadata)
+
+
+def _describe_layer(kind: int, segments: list[Segment]) -> LayerInfo:
+    streams = [stream for segment in segments for stream in segment.block.streams()]
+    streams += [s.positions.stream for s in segments if s.positions and s.positions.stream]
+    ranks = [s.block.rank for s in segments if isinstance(s.block, LowRankBlock)]
+    return LayerInfo(
+        kind=KIND_NAMES[kind],
+        segments=len(segments),
+        entries=sum(segment.block.count for segment in segments),
+        index_encodings=tuple(
+            sorted({s.positions.name if s.positions else "dense" for s in segments})
+        ),
+        value_blocks=tuple(sorted({segment.block.name for segment in segments})),
+        coders=tuple(sorted({stream.coder for stream in streams if isinstance(stream, Stored)})),
+        rank=max(ranks, default=None),
+        index_bytes=sum(segment.sizes[0] for segment in segments),
+        value_bytes=sum(segment.sizes[1] for segment in segments),
+    )
+
+
+def _describe(tensor: StoredTensor) -> TensorInfo:
+    header = tensor.header
+    by_layer = {layer: list(run) for layer, run in groupby(tensor.segments, lambda s: s.layer)}
+    layers = tuple(
+        _describe_layer(kind, by_layer.get(n, [])) for n, kind in enumerate(header.kinds)
+    )
+    index_bytes = sum(layer.index_bytes for layer in layers)
+    value_bytes = sum(layer.value_bytes for layer in layers)
+    return TensorInfo(
+        name=tensor.key if isinstance(tensor.key, str) else None,
+        shape=header.shape,
+        dtype=header.dtype.name,
+        sparse=header.sparse,
+        based=header.based,
+        transform=str(header.transform) if header.transform else None,
+        layers=layers,
+        size=tensor.size,
+        header_bytes=tensor.size - index_bytes - value_bytes,
+        index_bytes=index_bytes,
+        value_bytes=value_bytes,
+    )
+
+
+def inspect(data: Buffer, *, limits: Limits | None = None) -> MessageInfo:
+    """Checks checksums and layout. It needs no base and no plug-in, and ignores `max_bytes`."""
+    view, structure = open_message(data)
+    parser = Parser(structure, limits_or_default(limits), "nothing")
+    tensors = tuple(map(_describe, parser.read_all(view)))
+    digest = parser.digest.hex() if parser.digest else None
+    name = STRUCTURES[structure]
+    return MessageInfo(records.VERSION, name, len(view), digest, tensors, parser.metadata)
+
+
+class Field(NamedTuple):
+    """`value` is None for a run of bytes."""
+
+    offset: int
+    size: int
+    name: str
+    value: int | None
+
+
+def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
+    """Every field of a message, in order. Together they cover each byte once."""
+    view, structure = open_message(data)
+    fields: list[Field] = []
+
+    def note(offset: int, size: int, name: str) -> None:
+        number = int.from_bytes(view[offset : offset + size], "little")
+        fields.append(Field(offset, size, name, None if name == "magic" else number))
+
+    class Tracing(Cursor):
+        def __init__(self, body: memoryview, origin: int, limits: Limits) -> None:
+            super().__init__(body, origin, limits)
+            for back, size, name in (
+                (12, 4, "link"),
+                (8, 4, "checksum"),
+                (4, 3, "length"),
+                (1, 1, "kind"),
+            ):
+                note(origin - back, size, "record " + name)
+
+        def u8(self, field: str) -> int:
+            value = super().u8(field)
+            note(self.origin + self.at - 1, 1, field)
+            return value
+
+        def varint(self, field: str) -> int:
+            at, value = self.at, super().varint(field)
+            fields.append(Field(self.origin + at, self.at - at, field, value))
+            return value
+
+        def take(self, size: int, field: str) -> memoryview:
+            if size:
+                fields.append(Field(self.origin + self.at, size, field, None))
+            return super().take(size, field)
+
+    for place in (0, 4, "magic"), (4, 1, "version"), (5, 1, "structure"):
+        note(*place)
+    Parser(structure, limits_or_default(limits), "nothing", cursor_type=Tracing).read_all(view)
+    return fields

@@ -1,0 +1,224 @@
+"""`decode(out=)`: every tensor of `out` gets its values, or none is written.
+
+Most tensors are decoded straight into their memory. Those whose writing could spoil another, or
+could fail, are decoded aside and checked first.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, MismatchError, quoted
+from ..format.base import Base
+from ..format.parser import StoredTensor, as_bytes
+from ..tensors.dtypes import U8, Array, Buffer
+from ..tensors.expected import Expected
+from ..tensors.frameworks import (
+    deliverer_for,
+    from_torch,
+    is_torch,
+    is_wrapper,
+    local_tensor,
+    to_torch,
+)
+from ..tensors.overlap import (
+    Extent,
+    all_apart,
+    extent_of,
+    first_overwritten,
+    overlapping,
+    overlaps_itself,
+)
+from ..tensors.structure import Key
+from .reconstruct import Build
+
+_AS_ARRAYS = deliverer_for("numpy")
+
+
+class Destinations:
+    """The tensors of `out`, each checked to be writable."""
+
+    def __init__(self, out: Any) -> None:
+        self.expected = Expected(out)
+        self._tensors = self.expected.tensors
+        # The flat memory of those that a decoder can write straight into.
+        self._memories: dict[Key, Array] = {}
+        # Those that only their own class can write.
+        self._wrappers: list[Key] = []
+        for key, tensor in self._tensors.items():
+            try:
+                self._admit(key, tensor)
+            except InputError as error:
+                raise error.at(key) from None
+        if isinstance(out, Mapping) and not isinstance(out, dict):
+            self._check_kept(out)
+
+    def apart(self, data: Buffer) -> Buffer:
+        """The message, copied if writing to `out` could change it."""
+        if type(data) is bytes:
+            return data
+        view = as_bytes(data)
+        if self._wrappers:
+            return bytes(view)
+        if isinstance(view.obj, bytes):
+            return view
+        message = extent_of(np.frombuffer(view, U8))
+        return bytes(view) if any(map(message.meets, self._extents().values())) else view
+
+    def fill(self, stored: list[StoredTensor], base: Base | None, threads: int) -> None:
+        groups = self._sharing_memory()
+        first = {*self._wrappers, *(key for group in groups for key in group)}
+        # `out` may hold the base, under any name, so differences are built before any write.
+        aside = {
+            tensor.key: Build(tensor, base, True, threads).finish(_AS_ARRAYS)
+            for tensor in stored
+            if tensor.header.based or tensor.key in first
+        }
+        for group in groups:
+            self._check_agreement(group, aside)
+        if self._wrappers:
+            self._fill_wrappers({key: aside.pop(key) for key in self._wrappers})
+        for tensor in stored:
+            key = tensor.key
+            if key in aside:
+                _store(self._tensors[key], aside.pop(key))
+            elif key not in first:
+                memory = self._memories.get(key)
+                build = Build(tensor, base, True, threads, memory)
+                if memory is None:
+                    _store(self._tensors[key], build.finish(_AS_ARRAYS))
+                    continue
+                build.advance(last=True)
+                if not isinstance(self._tensors[key], np.ndarray):
+                    # Autograd must learn of a write that went round it.
+                    sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])
+
+    def _admit(self, key: Key, tensor: Any) -> None:
+        array = tensor if type(tensor) is np.ndarray else self._as_array(key, tensor)
+        if array is None:
+            return
+        flags = array.flags
+        if not flags.writeable:
+            raise InputError("out must be writable, but holds a read-only array")
+        if not flags.c_contiguous:
+            _check_distinct_elements(array)
+        elif flags.aligned and array.dtype.isnative:
+            self._memories[key] = array.ravel()
+
+    def _as_array(self, key: Key, tensor: Any) -> Array | None:
+        """A plain array over the tensor's memory, if writing to that is all it takes."""
+        if isinstance(tensor, np.ndarray):
+            if not hasattr(tensor, "mask") or not tensor.flags.writeable:
+                return np.asarray(tensor)
+            if getattr(tensor, "hardmask", False) and np.any(tensor.mask):
+                raise InputError("out holds an array with a hard mask, which cannot be overwritten")
+        elif (
+            not is_torch(tensor) or tensor.layout != sys.modules["torch"].strided or tensor.is_meta
+        ):
+            raise InputError("out must hold writable NumPy arrays or strided torch tensors")
+        elif is_wrapper(tensor):
+            # This refuses a sharded DTensor, and a class whose values could not be checked.
+            from_torch(tensor)
+            self._wrappers.append(key)
+            return None
+        elif tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+            return from_torch(tensor)
+        _check_distinct_elements(tensor)
+        return None
+
+    def _check_kept(self, out: Mapping[Any, Any]) -> None:
+        for key, extent in self._extents().items():
+            if extent_of(out[key]) != extent:
+                why = "out makes a new array for each look-up, so what was written would be lost"
+                raise InputError(f"{why}: pass dict(out), and keep it").at(key)
+
+    def _extents(self) -> dict[Key, Extent]:
+        wrappers = set(self._wrappers)
+        return {key: extent_of(x) for key, x in self._tensors.items() if key not in wrappers}
+
+    def _sharing_memory(self) -> list[dict[Key, Extent]]:
+        tensors = self._tensors.values()
+        if len(tensors) < 2:
+            return []
+        # Asking NumPy for an address is slow beside the decoding of a small tensor.
+        owners = {id(x) for x in tensors if type(x) is np.ndarray and x.flags.owndata}
+        if len(owners) == len(tensors):
+            return []
+        if len(self._memories) == len(tensors) and all_apart(tensors):
+            return []
+        return overlapping(self._extents())
+
+    def _check_agreement(self, group: dict[Key, Extent], values: dict[Key, Array]) -> None:
+        written = {key: _as_in_memory(self._tensors[key], values[key]) for key in group}
+        if (key := first_overwritten(group, written)) is not None:
+            others = (k for k in group if k != key and group[k].meets(group[key]))
+            why = f"in out it shares memory with {quoted(next(others))}"
+            raise MismatchError(f"{why}, but the message gives them different values").at(key)
+
+    def _fill_wrappers(self, values: dict[Key, Array]) -> None:
+        """A class may refuse a write, round it or drop it, and only reading back tells."""
+        tensors = {key: local_tensor(self._tensors[key]) for key in values}
+        for key, tensor in tensors.items():
+            with _explained(key, tensor):
+                trial = tensor.detach().clone()
+                _copy(trial, values[key])
+                _check_holds(trial, values[key])
+        before = {key: from_torch(tensor).copy() for key, tensor in tensors.items()}
+        try:
+            for key, tensor in tensors.items():
+                with _explained(key, tensor):
+                    _copy(tensor, values[key])
+            for key, tensor in tensors.items():
+                with _explained(key, tensor):
+                    _check_holds(tensor, values[key])
+        except InputError:
+            for key, tensor in tensors.items():
+                with suppress(Exception):
+                    _copy(tensor, before[key])
+            raise
+        for key in tensors:
+            sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])
+
+
+def _check_distinct_elements(tensor: Any) -> None:
+    if overlaps_itself(tensor):
+        raise InputError("out holds a tensor whose elements overlap, such as an expanded one")
+
+
+def _as_in_memory(tensor: Any, elements: Array) -> Array:
+    if isinstance(tensor, np.ndarray):
+        return elements.astype(tensor.dtype, copy=False)
+    elements = elements.conj() if tensor.is_conj() else elements
+    return np.asarray(-elements if tensor.is_neg() else elements)
+
+
+def _store(tensor: Any, elements: Array) -> None:
+    if not isinstance(tensor, np.ndarray):
+        _copy(tensor.detach(), elements)
+    elif hasattr(tensor, "mask"):
+        tensor[...] = elements
+    else:
+        np.asarray(tensor)[...] = elements
+
+
+def _copy(tensor: Any, elements: Array) -> None:
+    torch = sys.modules["torch"]
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(to_torch(elements))
+
+
+def _check_holds(tensor: Any, elements: Array) -> None:
+    if from_torch(tensor).tobytes() != elements.tobytes():
+        raise InputError("after copy_() it holds other values")
+
+
+@contextmanager
+def _explained(key: Key, tensor: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        why = f"out holds a {type(tensor).__name__} that cannot take the message's values: {error}"
+        raise InputError(why).at(key) from error

@@ -1,0 +1,262 @@
+"""`Reader` and `load`: messages from paths, files, pipes and sockets, a tensor at a time."""
+
+import io
+import os
+import threading
+from collections import deque
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import suppress
+from typing import Any, NoReturn, Self
+from weakref import WeakKeyDictionary
+
+from ..errors import DecodeError, InputError
+from ..format.wire.limits import Limits
+from ..format.wire.refusals import refuse
+from ..tensors.structure import STRUCTURES, Key, pack
+from .decoder import Decoder
+
+# A length in a header is only a claim, so memory is committed as the bytes really come.
+_READ_BYTES = 1 << 20
+
+
+class Reader:
+    """Iterates over the (name, tensor) pairs of one message; outside a mapping, names are numbers.
+
+    It reads no byte past the message's end, so another `Reader` on the same stream gets the next
+    message; `at_end()` tells whether there is one. A damaged message raises where the damage is,
+    after the tensors before it. A file object or socket is left open. The other arguments are
+    those of `Decoder`.
+
+    If the stream raises, as on a timeout, any call can be made again and loses nothing. After an
+    interrupt that may have lost bytes or a tensor, every call raises. Threads take turns.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        framework: str = "numpy",
+        like: Any = None,
+        dense: bool = True,
+        base: Any = None,
+        names: Collection[Key] | None = None,
+        limits: Limits | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._decoder = Decoder(
+            framework=framework,
+            like=like,
+            dense=dense,
+            base=base,
+            names=names,
+            limits=limits,
+            threads=threads,
+        )
+        is_path = isinstance(source, str | os.PathLike)
+        self._owned = open(source, "rb") if is_path else None  # noqa: SIM115
+        stream = self._owned or source
+        self._read = getattr(stream, "read", None) or getattr(stream, "recv", None)
+        if self._read is None:
+            hint = "; decode() takes bytes" if isinstance(source, bytes | bytearray) else ""
+            raise InputError(
+                f"expected a path, a file or a socket, not {type(source).__name__}{hint}"
+            )
+        if isinstance(stream, io.TextIOBase):
+            raise InputError("the file is open for text: open it with 'rb', or use its .buffer")
+        self._ready: deque[tuple[Key, Any]] = deque()
+        self._started = False
+        # Set while bytes or tensors are in no safe place, and so for ever if they are dropped.
+        self._in_transit = False
+        self._lock = threading.RLock()
+
+    def at_end(self) -> bool:
+        """Whether the stream ended cleanly before this message's first byte. It may wait."""
+        with self._lock:
+            self._check_nothing_lost()
+            return not self._started and not self._pull()
+
+    @property
+    def structure(self) -> str:
+        """ "tensor", "list" or "mapping"."""
+        with self._lock:
+            while self._decoder.structure is None:
+                self._step()
+            return self._decoder.structure
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Reads ahead to the first tensor, if need be."""
+        with self._lock:
+            while not self._decoder.begun and not self._decoder.done:
+                self._step()
+            return self._decoder.metadata
+
+    def read(self) -> Any:
+        """All the tensors not yet taken: a mapping, a list or the one tensor."""
+        tensors = None
+        try:
+            with self._lock:
+                self._check_nothing_lost()
+                while not self._decoder.done:
+                    self._step()
+                self.close()
+                if not self._ready and self.structure == "tensor":
+                    raise InputError(
+                        "the message's one tensor was read already, or is not in names"
+                    )
+                tensors = pack(STRUCTURES.index(self.structure), dict(self._ready))
+                self._ready.clear()
+                return tensors
+        except BaseException:
+            if tensors is not None:
+                self._lose_tensors()
+            raise
+
+    def __iter__(self) -> Iterator[tuple[Key, Any]]:
+        return self
+
+    def __next__(self) -> tuple[Key, Any]:
+        pair = None
+        try:
+            with self._lock:
+                self._check_nothing_lost()
+                while not self._ready:
+                    if self._decoder.done:
+                        self.close()
+                        raise StopIteration
+                    self._step()
+                pair = self._ready[0]
+                self._ready.popleft()
+                return pair
+        except BaseException:
+            if pair is not None:
+                self._lose_tensors()
+            raise
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot copy or pickle a Reader: two cannot share an open stream; use a Decoder"
+        )
+
+    def close(self) -> None:
+        if self._owned:
+            self._owned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def _lose_tensors(self) -> None:
+        """Some were taken for a caller, who got an interrupt instead."""
+        with self._lock:
+            self._in_transit = True
+
+    def _check_nothing_lost(self) -> None:
+        if self._in_transit:
+            raise InputError("an earlier call was interrupted, so part of the message is lost")
+
+    def _pull(self) -> bool:
+        """Decodes the stream's next bytes, and gives whether there were any."""
+        assert self._read
+        self._check_nothing_lost()
+        size = min(self._decoder.needed, _READ_BYTES)
+        self._in_transit = True
+        try:
+            chunk = self._read(size)
+        except StopIteration:
+            # Passed on, it would end a loop over the tensors as if the message were whole.
+            chunk = b""
+        except Exception:
+            # If the stream dropped bytes as it failed, the checksums will show it.
+            self._in_transit = False
+            raise
+        if chunk is None or isinstance(chunk, str):
+            self._in_transit = False
+            raise InputError("the stream must be binary and blocking; Decoder serves other kinds")
+        try:
+            if chunk:
+                self._started = True
+                self._ready += self._decoder.feed(chunk).items()
+        except DecodeError:
+            self._in_transit = False
+            raise
+        self._in_transit = False
+        return bool(chunk)
+
+    def _step(self) -> None:
+        self._decoder._check_usable()  # raises an earlier refusal again, before more is read
+        if not self._pull():
+            self._decoder.close()
+
+
+# For each stream that a `load` left in mid-message: its reader, and where the stream then stood.
+_unfinished: WeakKeyDictionary[Any, tuple[Reader, int | None]] = WeakKeyDictionary()
+
+
+def _position(stream: Any) -> int | None:
+    with suppress(AttributeError, OSError, ValueError):
+        return int(stream.tell())
+    return None
+
+
+def _read_resuming(stream: Any, reader: Reader) -> Any:
+    """What `reader` reads, or the rest of a message that an earlier `load` had begun."""
+    if _unfinished and isinstance(stream, Hashable) and stream in _unfinished:
+        earlier, position = _unfinished[stream]
+        # A caller who has moved the stream is starting again.
+        if position == _position(stream):
+            if not earlier._decoder._decodes_like(reader._decoder):
+                raise InputError(
+                    "an earlier load() stopped in mid-message: give it the same options"
+                )
+            earlier._read, reader = reader._read, earlier
+        del _unfinished[stream]
+    try:
+        return reader.read()
+    except (DecodeError, ConnectionError):
+        raise
+    except BaseException as error:
+        used_up = isinstance(error, InputError) and reader._decoder.done
+        if reader._in_transit or (reader._started and not used_up):
+            # The reader must not keep its stream alive. A few streams take no weak reference.
+            reader._read = None
+            with suppress(TypeError):
+                _unfinished[stream] = reader, _position(stream)
+        raise
+
+
+def load(
+    source: Any,
+    *,
+    names: Collection[Key] | None = None,
+    framework: str = "numpy",
+    like: Any = None,
+    dense: bool = True,
+    base: Any = None,
+    limits: Limits | None = None,
+    threads: int | None = None,
+) -> Any:
+    """The message in the file at a path, or the next one on a stream. `names` picks tensors.
+
+    A path must hold one message and nothing more. If a stream raises in mid-message, as on a
+    timeout, the next `load` on it goes on from there. The other arguments are those of `decode`.
+    """
+    options: dict[str, Any] = {
+        "framework": framework,
+        "like": like,
+        "dense": dense,
+        "base": base,
+        "names": names,
+        "limits": limits,
+        "threads": threads,
+    }
+    if not isinstance(source, str | os.PathLike):
+        return _read_resuming(source, Reader(source, **options))
+    with open(source, "rb") as file:
+        tensors = Reader(file, **options).read()
+        if file.read(1):
+            why = "bytes follow the end of the message; to read several, pass an open file"
+            raise refuse("trailing", why, file.tell() - 1 if file.seekable() else None)
+        return tensors

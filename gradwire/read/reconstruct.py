@@ -1,0 +1,90 @@
+"""From a stored tensor to the array, or the `Sparse`, that a caller gets."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import DecodeError
+from ..format.base import Base, elements_under
+from ..format.builder import Canvas, paint_entries
+from ..format.parser import StoredTensor
+from ..format.wire.refusals import out_of_memory, refuse
+from ..tensors.dtypes import Array
+from ..tensors.frameworks import Deliverer
+from ..tensors.sparse import Sparse
+
+# NumPy's own limit, which a reader who raises max_rank can meet.
+_NUMPY_MAX_RANK = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
+
+
+class Build:
+    """One tensor under construction. `advance` uses up the segments that have been read so far."""
+
+    __slots__ = ("_canvas", "_tensor", "_threads", "elements")
+
+    def __init__(
+        self,
+        tensor: StoredTensor,
+        base: Base | None,
+        dense: bool,
+        threads: int,
+        memory: Array | None = None,
+    ) -> None:
+        self._tensor, self._threads = tensor, threads
+        self._canvas: Canvas | None = None
+        header = tensor.header
+        if header.sparse and not dense:
+            return
+        if len(header.shape) > _NUMPY_MAX_RANK:
+            raise refuse("limit-rank", f"NumPy has no arrays of rank {len(header.shape)}").at(
+                tensor.key
+            )
+        under = elements_under(base, tensor.key, header) if header.based else None
+        # Fresh pages are zero already, and the system need never touch those that stay so.
+        zeroed = header.sparse and memory is None
+        try:
+            if under is not None and tensor.segments and not tensor.segments[-1].last:
+                # The caller gets control back before the last segment, and may change the base.
+                under = under.copy()
+            if memory is None:
+                memory = (np.zeros if zeroed else np.empty)(header.size, header.dtype.numpy)
+            self._canvas = Canvas(header, memory, under, zeroed, threads)
+        except MemoryError:
+            raise out_of_memory().at(tensor.key, tensor.offset) from None
+        self.elements = memory
+
+    def advance(self, last: bool = False) -> None:
+        canvas, tensor = self._canvas, self._tensor
+        if canvas is None:
+            return
+        try:
+            for segment in tensor.segments:
+                canvas.paint(segment)
+            tensor.segments.clear()
+            if last:
+                canvas.finish()
+        except BaseException as error:
+            canvas.abandon()
+            raise located(error, tensor) from error.__cause__
+
+    def wait(self) -> None:
+        """Afterwards no thread is at work on the tensor, so it can be copied."""
+        if self._canvas:
+            self._canvas.wait()
+
+    def finish(self, deliver: Deliverer) -> Any:
+        header = self._tensor.header
+        if self._canvas:
+            self.advance(last=True)
+            return deliver(self.elements.reshape(header.shape))
+        try:
+            positions, values = paint_entries(header, self._tensor.segments, self._threads)
+        except (DecodeError, MemoryError) as error:
+            raise located(error, self._tensor) from error.__cause__
+        return Sparse(deliver(positions), deliver(values), header.shape)
+
+
+def located(error: BaseException, tensor: StoredTensor) -> BaseException:
+    if isinstance(error, MemoryError):
+        error = out_of_memory()
+    return error.at(tensor.key, tensor.offset) if isinstance(error, DecodeError) else error

@@ -1,0 +1,1 @@
+"""`salvage`: every value that can be proven from a damaged message."""

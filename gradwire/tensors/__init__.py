@@ -1,0 +1,1 @@
+"""The caller's side: dtypes, arrays of any framework, `Sparse`, and what `like` expects."""

@@ -1,0 +1,104 @@
+"""The dtypes of the format, and exact conversion between the floats and their working types."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._kernels import native
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+# Python 3.11 has no type for "anything with the buffer protocol".
+Buffer: TypeAlias = Any
+
+U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+F32, F64, I64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+UNSIGNED: dict[int, np.dtype[Any]] = {1: U8, 2: U16, 4: U32, 8: U64}
+
+
+class DType:
+    __slots__ = ("id", "is_float", "is_narrow", "name", "numpy", "size", "working")
+    numpy: np.dtype[Any]
+
+    def __init__(self, id: int, name: str) -> None:
+        self.id, self.name = id, name
+        if name not in _FROM_ML_DTYPES:
+            self.numpy = np.dtype(name)
+        self.size = _FROM_ML_DTYPES.get(name) or self.numpy.itemsize
+        self.is_float = id <= 5
+        self.is_narrow = 2 <= id <= 5
+        self.working: np.dtype[Any] = F64 if id == 0 else F32
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dtypes are compared by identity, so a copy must be the same object.
+        return _named, (self.name,)
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
+
+
+class _LateDType(DType):
+    """ml_dtypes can take a second to import, so its dtypes get `numpy` only on first use."""
+
+    __slots__ = ()
+
+    def __getattr__(self, attribute: str) -> np.dtype[Any]:
+        if attribute != "numpy":
+            raise AttributeError(attribute)
+        import ml_dtypes
+
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        self.numpy = found
+        return found
+
+
+class _ByNumpy(dict[np.dtype[Any], DType]):
+    def __missing__(self, kind: np.dtype[Any]) -> DType:
+        found = BY_NAME.get(kind.name)
+        if not found or found.numpy != kind:
+            raise KeyError(kind)
+        return self.setdefault(kind, found)
+
+
+_FROM_ML_DTYPES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+_NAMES = (
+    *("float64", "float32", "float16", *_FROM_ML_DTYPES, "complex64", "complex128"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
+)
+DTYPES = tuple(
+    (_LateDType if n in _FROM_ML_DTYPES else DType)(id, n) for id, n in enumerate(_NAMES)
+)
+BY_NUMPY = _ByNumpy()
+BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+BOOL = BY_NAME["bool"]
+
+
+def widen(values: Array) -> Array:
+    """Flat float values in their working type. They are not copied if they are in it already."""
+    dtype = BY_NUMPY[values.dtype]
+    if not dtype.is_narrow:
+        return values
+    wide = np.empty(values.size, F32)
+    native.widen(values, dtype.id, wide)
+    return wide
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """Finite working values as `dtype`: to nearest even, and saturating."""
+    if not dtype.is_narrow:
+        return values
+    out = np.empty(values.size, dtype.numpy)
+    native.narrow(values, dtype.id, out)
+    return out
+
+
+def nonzero_bits(values: Array) -> Array:
+    """Which flat elements have any bit set. Unlike `values != 0`, this counts -0.0."""
+    if values.itemsize == 16:
+        halves = values.view(U64)
+        return np.asarray((halves[::2] | halves[1::2]) != 0)
+    return np.asarray(values.view(UNSIGNED[values.itemsize]) != 0)

@@ -1,0 +1,61 @@
+"""`like` and `out`: the tensors that a receiver expects."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, MismatchError, quoted
+from .arrays import as_array
+from .dtypes import DType
+from .frameworks import Deliverer, deliverer_like, dtype_of, is_torch
+from .sparse import Sparse
+from .structure import STRUCTURES, Key, unpack
+
+
+class Expected:
+    def __init__(self, tensors: Any) -> None:
+        self.structure, items = unpack(tensors)
+        self.tensors: dict[Key, Any] = dict(items)
+        self.forms: dict[Key, tuple[DType, tuple[int, ...]]] = {}
+        for key, tensor in self.tensors.items():
+            try:
+                if not isinstance(tensor, np.ndarray | Sparse) and not is_torch(tensor):
+                    tensor = as_array(tensor)
+                self.forms[key] = dtype_of(tensor), tuple(tensor.shape)
+            except InputError as error:
+                raise error.at(key) from None
+            except RuntimeError as error:
+                raise InputError(f"the tensor has no shape: {error}").at(key) from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy only checks messages, so it does without the tensors, which may be a model's."""
+        return vars(self) | {"tensors": {}}
+
+    def deliverers(self) -> dict[Key, Deliverer]:
+        return {
+            key: deliverer_like(tensor.values if isinstance(tensor, Sparse) else tensor)
+            for key, tensor in self.tensors.items()
+        }
+
+    def check_structure(self, structure: int) -> None:
+        if structure != self.structure:
+            kinds = STRUCTURES[self.structure], STRUCTURES[structure]
+            raise MismatchError("expected a {}, but the message holds a {}".format(*kinds))
+
+    def check(self, key: Key, dtype: DType, shape: tuple[int, ...]) -> None:
+        if key not in self.forms:
+            raise MismatchError("the message holds a tensor that was not expected").at(key)
+        if (dtype, shape) != self.forms[key]:
+            expected = "{} {}".format(*self.forms[key])
+            raise MismatchError(f"expected {expected}, found {dtype} {shape}").at(key)
+
+    def check_complete(self, keys: set[Key]) -> None:
+        self.check_present(self.forms, keys)
+
+    @staticmethod
+    def check_present(wanted: Iterable[Key], keys: set[Key]) -> None:
+        missing = [key for key in wanted if key not in keys]
+        if missing:
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise MismatchError(f"the message lacks {quoted(missing[0])}{others}").at(missing[0])

@@ -1,0 +1,43 @@
+"""`encode`: tensors to one message in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..methods.rules import CodecLike, Rules
+from ..tensors.structure import unpack
+from .message import Composer
+from .sinks import MemorySink
+
+
+def encode(
+    tensors: Any,
+    codec: CodecLike = "lossless",
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    nonfinite: str = "raise",
+    base: Any = None,
+    version: int | None = None,
+    threads: int | None = None,
+) -> bytes:
+    """One array, a list, or a mapping of names to arrays, as a message.
+
+    `codec` is a codec string or `Codec`, a mapping of globs to those, or a function of name, shape
+    and dtype. `seed` fixes every random choice. `nonfinite="keep"` lets NaN and infinity through a
+    lossy codec unchanged. With `base`, the message holds differences from tensors that the receiver
+    has too. `version` is the newest format version that the receiver can read.
+    """
+    structure, items = unpack(tensors)
+    rules = Rules(codec)
+    composer = Composer(
+        structure,
+        metadata=metadata,
+        seed=seed,
+        nonfinite=nonfinite,
+        threads=threads,
+        base=base,
+        version=version,
+    )
+    out = MemorySink()
+    composer.write_all(out.write, items, rules)
+    return out.finish()

@@ -1,0 +1,1 @@
+"""`Encoder`: error feedback, and its saved state."""

@@ -1,0 +1,141 @@
+"""One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._kernels import native
+from ...errors import InputError
+from ...format.builder import Canvas, paint_entries
+from ...format.header import Header
+from ...format.segment import Segment
+from ...format.values import GridBlock, LowRankBlock
+from ...methods.budget.factors import subtract_factors
+from ...methods.context import Context, Entries
+from ...tensors.arrays import Source
+from ...tensors.dtypes import Array, DType, widen
+from ...tensors.statistics import energy_of
+from ...threads import run_in_order
+
+# Below this sum of squares, no sum of layers comes near the largest float32.
+_UNSATURATED = 2.0**200
+
+
+class Residual(NamedTuple):
+    """In the working type: dense, or at ascending `positions` if only sparse inputs have come."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    values: Array
+    positions: Array | None
+
+    def check(self, source: Source) -> None:
+        if source.shape != self.shape or source.dtype.working != self.dtype.working:
+            raise InputError(
+                f"the residual is for {self.dtype.name} {self.shape}, but the tensor is now "
+                f"{source.dtype.name} {source.shape}; reset() its name to start afresh"
+            )
+
+
+def blend(x: Array, factor: float, y: Array, out: Array) -> float:
+    """out = factor * x + y, and its sum of squares."""
+    energy = np.empty(1)
+    native.blend(x, factor, y, out, energy)
+    return float(energy[0])
+
+
+def carry(
+    source: Source, residual: Residual | None, decay: float, spare: Array | None
+) -> tuple[Entries, float]:
+    """x in memory of its own, which is `spare` if that fits, and its sum of squares."""
+    given, positions = widen(source.values), source.positions
+    kept, factor = (given, 0.0) if residual is None else (residual.values, decay)
+    if residual and (positions is not None or residual.positions is not None):
+        both = (positions, given), (residual.positions, kept)
+        if positions is None or residual.positions is None:
+            positions, size = None, source.size
+        else:
+            positions = np.union1d(positions, residual.positions)
+            size = positions.size
+        given, kept = (_spread(own, values, positions, size) for own, values in both)
+    fits = spare is not None and spare.shape == given.shape and spare.dtype == given.dtype
+    x = spare if fits and spare is not None else np.empty_like(given)
+    energy = blend(kept, factor, given, x)
+    if not math.isfinite(energy):
+        # The sum of finite values saturates; a value that came non-finite stays as it came.
+        native.clamp(x)
+        np.copyto(x, given, where=~np.isfinite(given))
+    return Entries(x, positions), energy
+
+
+def covering(x: Entries, other: Entries, source: Source) -> Entries:
+    """x, with a zero at each position that only `other` has."""
+    if x.positions is None:
+        return x
+    positions = None if other.positions is None else np.union1d(x.positions, other.positions)
+    size = source.size if positions is None else positions.size
+    return Entries(_spread(x.positions, x.values, positions, size), positions)
+
+
+def _spread(own: Array | None, values: Array, positions: Array | None, size: int) -> Array:
+    if own is None:
+        return values
+    out = np.zeros(size, values.dtype)
+    out[own if positions is None else positions.searchsorted(own)] = values
+    return out
+
+
+def subtract_sent(
+    x: Entries, energy: float, header: Header, segments: list[Segment], context: Context
+) -> float:
+    """The sum of squares that the segments leave of x. With feedback, x becomes what they leave."""
+    if header.sparse:
+        places, values = paint_entries(header, segments)
+        places = places if x.positions is None else x.positions.searchsorted(places)
+        out, squares = x.values if context.feedback else x.values[:0].copy(), np.empty(2)
+        native.take_off(widen(values), places, x.values, out, squares)
+        # Only these entries change, so the sum of squares is mended instead of taken again.
+        lost, left = map(float, squares)
+        return max(energy - lost, 0.0) + left
+    if _can_peel(header, segments) and energy < _UNSATURATED:
+        out = x.values if context.feedback else np.empty_like(x.values)
+        return _peel(x.values, segments, out, context.threads)
+    decoded = np.empty(header.size, header.dtype.numpy)
+    canvas = Canvas(header, decoded, threads=context.threads)
+    for segment in segments:
+        canvas.paint(segment)
+    canvas.finish()
+    decoded = widen(decoded if x.positions is None else decoded[x.positions])
+    out = x.values if context.feedback else decoded
+    left = blend(decoded, -1.0, x.values, out)
+    if not math.isfinite(left):
+        native.clamp(out)
+    return left
+
+
+def _can_peel(header: Header, segments: list[Segment]) -> bool:
+    """Whether the tensor is just a low-rank layer plus a grid, with no narrowing after the sum."""
+    return (
+        bool(segments)
+        and isinstance(segments[0].block, LowRankBlock)
+        and not header.dtype.is_narrow
+        and all(isinstance(segment.block, LowRankBlock | GridBlock) for segment in segments)
+    )
+
+
+def _peel(values: Array, segments: list[Segment], out: Array, threads: int) -> float:
+    """Takes one layer off after the other, which spares building their sum in memory."""
+    subtract_factors([segment for segment in segments if not segment.layer], values, out, threads)
+
+    def take_off(segment: Segment) -> None:
+        assert isinstance(segment.block, GridBlock)
+        block = segment.block.negated()
+        if segment.positions:
+            out[segment.positions.array()] += block.values(out.dtype)
+        else:
+            block.expand(out[segment.start : segment.start + segment.span], True)
+
+    list(run_in_order([partial(take_off, one) for one in segments if one.layer], threads))
+    return energy_of(out)

@@ -1,0 +1,96 @@
+"""Finding one array under several names, as tied weights are, so that all can decode alike."""
+
+import weakref
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..format.base import Base
+from ..format.wire.records import crc32c
+from ..methods.codec import Codec
+from ..methods.context import Context
+from ..tensors.arrays import Source
+from ..tensors.dtypes import U8
+from ..tensors.frameworks import is_torch
+from ..tensors.sparse import Sparse
+from ..tensors.structure import Key
+
+# These hold all their tensors, as a lazy mapping's items do not.
+_IN_MEMORY: tuple[type, ...] = type({}.items()), list
+
+
+class Ties:
+    """The tensors of one message so far, by where they lie. It keeps none of them alive."""
+
+    def __init__(self, items: Iterable[tuple[Key, Any]], base: Base | None) -> None:
+        self.lazy, self._base = not isinstance(items, _IN_MEMORY), base
+        self._seen: dict[Hashable, list[tuple[Key, Codec, list[weakref.ref[Any]]]]] = {}
+
+    def first_name(self, tensor: Any, context: Context, codec: Codec) -> Key:
+        """The first name under which this array came, with this codec and an equal base."""
+        source, parts, owners = context.source, _parts(tensor), []
+        place: Hashable = (source.dtype, source.shape, *map(_address, parts))
+        if self.lazy:
+            # A lazy mapping may free a tensor, and put the next at its address or in its buffer.
+            owners = [owner for part in parts if (owner := _owner(part))]
+            if len(owners) < len(parts):
+                return context.name
+            place = place, checksums(source)
+        earlier = self._seen.setdefault(place, [])
+        for name, its_codec, its_owners in earlier:
+            alive = all(owner() is not None for owner in its_owners)
+            if alive and its_codec == codec and self._same_base(name, context):
+                return name
+        earlier.append((context.name, codec, owners))
+        return context.name
+
+    def _same_base(self, name: Key, context: Context) -> bool:
+        if self._base is None or context.base is None:
+            return True
+        found = self._base.find(name, context.dtype, context.shape)
+        return not isinstance(found, str) and np.array_equal(found.view(U8), context.base.view(U8))
+
+
+def _parts(tensor: Any) -> tuple[Any, ...]:
+    if isinstance(tensor, Sparse):
+        return tensor.indices, tensor.values
+    if is_torch(tensor) and str(tensor.layout) == "torch.sparse_coo":
+        return tensor._indices(), tensor._values()
+    return (tensor,)
+
+
+def _address(array: Any) -> Hashable:
+    """Equal for two live arrays of one dtype only if they are the same view of the same memory."""
+    if isinstance(array, np.ndarray):
+        return "cpu", array.ctypes.data, array.shape, array.strides, array.dtype.isnative
+    if is_torch(array) and not array.is_neg():
+        # Other layouts, and subclasses that wrap other tensors, have no memory of their own.
+        with suppress(RuntimeError):
+            if array.untyped_storage().data_ptr():
+                strides = tuple(step * array.element_size() for step in array.stride())
+                return str(array.device), array.data_ptr(), tuple(array.shape), strides, True
+    return id(array)
+
+
+def _owner(array: Any) -> "weakref.ref[Any] | None":
+    """While this lives, so does the array's memory, and nothing else can have its address."""
+    found, by_identity = None, isinstance(_address(array), int)
+    while array is not None:
+        with suppress(TypeError):
+            found = weakref.ref(array)
+        if by_identity:
+            break
+        if isinstance(array, np.ndarray):
+            array = array.base
+        elif isinstance(array, memoryview):
+            array = array.obj
+        else:
+            array = array.untyped_storage() if is_torch(array) else None
+    return found
+
+
+def checksums(source: Source) -> tuple[int, ...]:
+    parts = source.values, source.positions
+    return tuple(crc32c(part.view(U8), 0) for part in parts if part is not None)

@@ -1,1 +1,0 @@
-"""Tensors as layers of segments: their records, and how their elements are built from them."""
