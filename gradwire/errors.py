@@ -24,15 +24,31 @@ def warn_caller(text: str) -> None:
 
 
 class GradwireError(Exception):
-    """`tensor` is the name or number of the tensor concerned; `offset`, a byte of the message."""
+    """The base of gradwire's errors, with fields that let a caller act without reading the text.
 
+    `tensor` is the name or number of the tensor concerned; `offset`, a byte of the message.
+    `argument` names the keyword argument that would mend the error, and `advice` says how.
+    """
+
+    # Defaults on the class serve the errors that were pickled before a field was added.
     tensor: str | int | None = None
     offset: int | None = None
+    argument: str | None = None
+    advice: str | None = None
+
+    @property
+    def reason(self) -> str:
+        """The text without the tensor and the offset."""
+        return super().__str__() + (f"; {self.advice}" if self.advice else "")
 
     def __str__(self) -> str:
         places = [] if self.tensor is None else [f"tensor {quoted(self.tensor)}"]
         places += [] if self.offset is None else [f"byte {self.offset}"]
-        return super().__str__() + (f" ({', '.join(places)})" if places else "")
+        return self.reason + (f" ({', '.join(places)})" if places else "")
+
+    def advise(self, argument: str, advice: str) -> Self:
+        self.argument, self.advice = argument, advice
+        return self
 
     def at(self, tensor: str | int | None, offset: int | None = None) -> Self:
         """Fills in whichever of the two places is not yet known."""
@@ -78,7 +94,14 @@ class UnsupportedError(DecodeError):
 
 
 class LimitError(DecodeError):
-    """The message asks for more than `Limits`, or this machine, allows."""
+    """The message asks for more than `Limits`, or this machine, allows.
+
+    `limit` names the field of `Limits`, if one is the cause, and `needed` is its least value that
+    would get the reader past this point.
+    """
+
+    limit: str | None = None
+    needed: int | None = None
 
 
 class MismatchError(DecodeError):

@@ -1,6 +1,5 @@
 """Exit codes, and the library's errors in the words of the command line."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -34,10 +33,11 @@ class Failure(Exception):
 EXPECTED = (Failure, gw.GradwireError, OSError, MemoryError)
 
 _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExistsError)
-_AS_OPTIONS = {
-    r"raise Limits\(\w+=\.\.\.\)": "pass --no-limits",
-    r"pass its tensors' base as base=": "name its base with --base",
-    r"nonfinite=.keep.": "--nonfinite keep",
+# The library's advice for each argument, in terms of options.
+_ADVICE: dict[str | None, str] = {
+    "limits": "if you trust it, pass --no-limits",
+    "base": "name its base with --base",
+    "nonfinite": "pass --nonfinite keep to send such values as they are",
 }
 
 
@@ -53,9 +53,9 @@ def explain(error: BaseException) -> Failure:
         return Failure(error.strerror or str(error), code, error.filename)
     if isinstance(error, MemoryError):
         return Failure("there is not enough memory", Exit.SYSTEM)
+    if isinstance(error, gw.GradwireError):
+        error.advice = _ADVICE.get(error.argument, error.advice)
     why = str(error)
-    for argument, option in _AS_OPTIONS.items():
-        why = re.sub(argument, option, why)
     if isinstance(error, gw.LimitError | gw.UnsupportedError):
         return Failure(why, Exit.REFUSED)
     if isinstance(error, gw.CorruptError | gw.TruncatedError):

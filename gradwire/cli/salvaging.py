@@ -36,7 +36,7 @@ def salvage(data: Any, base: Any, limits: gw.Limits, partial: bool) -> tuple[Che
         first, last = lost.numbers[0], lost.numbers[-1]
         which = f"tensor #{first}" if first == last else f"tensors #{first} to #{last}"
         which = which if lost.name is None else f"tensor {lost.name!r}"
-        say(f"lost: {which}: {explain(gw.GradwireError(lost.reason))}")
+        say(f"lost: {which}: {explain(lost.error) if lost.error else lost.reason}")
     if found.count is None:
         say("lost: the message's end, and any tensors that were still to come")
     if not tensors:

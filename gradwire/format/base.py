@@ -59,7 +59,8 @@ class Base:
 
 def check_digest(base: Base | None, digest: bytes | None) -> None:
     if digest is not None and base is None:
-        raise refuse("base-digest", "the message is a difference: pass its tensors' base as base=")
+        error = refuse("base-digest", "the message is a difference")
+        raise error.advise("base", "pass its tensors' base as base=")
     if digest is not None and base and base.digest != digest:
         found = f"expected digest {digest[:8].hex()}, found {base.digest[:8].hex()}"
         raise refuse("base-digest", f"the message was made from another base: {found}")

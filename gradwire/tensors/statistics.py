@@ -17,10 +17,8 @@ _CHUNK = 1 << 18
 
 
 def not_finite() -> NonFiniteError:
-    return NonFiniteError(
-        'NaN or infinity cannot go through a lossy codec; pass nonfinite="keep" to send such '
-        "values as they are"
-    )
+    error = NonFiniteError("NaN or infinity cannot go through a lossy codec")
+    return error.advise("nonfinite", 'pass nonfinite="keep" to send such values as they are')
 
 
 def finite(status: int) -> None:

@@ -72,7 +72,7 @@ def report(error: Exception | None, facts: Facts | None) -> bytes:
         fields |= {
             "kind": type(error).__name__,
             # gradwire's errors add the tensor and offset to their text, and will do so again.
-            "text": Exception.__str__(error) if ours else str(error),
+            "text": error.reason if isinstance(error, gw.GradwireError) else str(error),
             "minimum": error.minimum if isinstance(error, gw.BudgetError) else 0,
         }
     return json.dumps({"error": fields, "facts": facts}, default=int).encode()

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, fields
 from numbers import Integral
 
-from ...errors import DecodeError, InputError
-from .refusals import refuse
+from ...errors import InputError, LimitError
 
 # Bounds that the format itself sets on one segment.
 MAX_ENTRIES = 1 << 22
@@ -35,13 +34,14 @@ class Limits:
             if not isinstance(value, Integral) or value < 0:
                 raise InputError(f"{field.name} must be an integer of at least 0, not {value!r}")
 
-    def exceeded(self, limit: str, found: int) -> DecodeError:
-        refusal = "limit-" + (limit[4:].removesuffix("_bytes").replace("_", "-"))
-        return refuse(
-            refusal,
+    def exceeded(self, limit: str, found: int) -> LimitError:
+        error = LimitError(
             f"the message needs {limit} of at least {found}, and the limit is "
-            f"{getattr(self, limit)}; if you trust it, raise Limits({limit}=...)",
+            f"{getattr(self, limit)}"
         )
+        error.refusal = "limit-" + (limit[4:].removesuffix("_bytes").replace("_", "-"))
+        error.limit, error.needed = limit, found
+        return error.advise("limits", f"if you trust it, raise Limits({limit}=...)")
 
 
 DEFAULT_LIMITS = Limits()

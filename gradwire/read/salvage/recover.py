@@ -6,6 +6,7 @@ falls alone. Its fields pass the same checks as in `decode`.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from ...errors import DecodeError
@@ -183,7 +184,7 @@ class _Salvager:
 
     def _take_tensor(self, number: int, pieces: list[_Piece], gaps_at_end: int) -> None:
         key: Key = number
-        reason = _NO_RECORD
+        reason, cause = _NO_RECORD, None
         try:
             if pieces[0][0].kind == records.TENSOR:
                 if len(self._keys) >= self._limits.max_tensors:
@@ -199,9 +200,10 @@ class _Salvager:
                     return
                 reason = "every value may depend on a segment that is lost"
         except DecodeError as error:
-            reason = str(error)
+            # A copy has no traceback, which would keep the whole input alive.
+            reason, cause = str(error), copy(error)
         name = key if isinstance(key, str) else None
-        self._lost.append(LostTensors(range(number, number + 1), name, reason))
+        self._lost.append(LostTensors(range(number, number + 1), name, reason, cause))
 
     def _read_segments(
         self, tensor: StoredTensor, cursor: Cursor, pieces: list[_Piece], gaps_at_end: int

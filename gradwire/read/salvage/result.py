@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...errors import DecodeError
 from ...format.wire.metadata import unpack_metadata
 from ...tensors.structure import Key
 
@@ -35,6 +36,7 @@ class LostTensors:
     numbers: range
     name: str | None
     reason: str
+    error: DecodeError | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
