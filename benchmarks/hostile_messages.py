@@ -8,7 +8,7 @@ import zstandard
 from fuzz.forge import blocks, fields, ids, rans, streams, tensors
 from fuzz.forge.records import Record
 from gradwire.format.wire.limits import DEFAULT_LIMITS, MAX_ENTRIES, MAX_SPAN
-from gradwire.format.wire.records import ChainWriter, seal
+from gradwire.format.wire.records import ChainWriter, Preamble, seal
 
 ONE = fields.reals([1.0])
 # Any number of zeros.
@@ -19,7 +19,7 @@ FREE_VALUES = blocks.affine(ONE, -1, ZEROS)
 def message(chain: Iterable[Record]) -> bytes:
     """A list. The package's own framing is used, since the forge's is too slow at these sizes."""
     parts: list[bytes] = []
-    writer, count = ChainWriter(parts.append, ids.LIST), 0
+    writer, count = ChainWriter(parts.append, Preamble(1, ids.LIST)), 0
     for kind, body in chain:
         writer.add(seal(kind, [body]))
         count += kind == ids.TENSOR
@@ -110,7 +110,7 @@ def _one_value_segments(count: int) -> bytes:
 def _overlapping_claims(count: int) -> bytes:
     """Each header chains to the one before, and claims a body of 1 MiB that is not there."""
     parts: list[bytes] = []
-    writer = ChainWriter(parts.append, ids.LIST)
+    writer = ChainWriter(parts.append, Preamble(1, ids.LIST))
     for _ in range(count):
         writer.add(((1 << 20 | ids.SEGMENT << 24) << 32, []))
     return b"".join(parts) + bytes(count * 32)

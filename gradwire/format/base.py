@@ -1,10 +1,11 @@
 """The base of a difference: tensors that both sides hold, known to a message by their digest."""
 
 import struct
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
+from ..errors import GradwireError, InputError
 from ..tensors.dtypes import U8, Array, DType
 from ..tensors.inputs import read_tensor
 from ..tensors.structure import Key, name_bytes, unpack
@@ -14,7 +15,7 @@ from .wire.refusals import refuse
 
 
 class Base:
-    """A mapping's tensors are read only when needed, so a lazy one need not fit in memory."""
+    """The caller's `base=`. Tensors are read when needed, so a lazy mapping need not fit memory."""
 
     def __init__(self, tensors: Any) -> None:
         self._named = isinstance(tensors, Mapping)
@@ -28,11 +29,8 @@ class Base:
 
         digest, checksums = hashlib.sha256(), {}
         for key in sorted(self._tensors, key=name_bytes) if self._named else self._tensors:
-            source, name = (
-                read_tensor(key, self._tensors[key]),
-                key.encode() if self._named else b"",
-            )
-            shape = source.shape
+            source = read_tensor(key, self._tensors[key])
+            name, shape = key.encode() if self._named else b"", source.shape
             digest.update(struct.pack("<Q", len(name)) + name)
             digest.update(struct.pack(f"<BB{len(shape)}Q", source.dtype.id, len(shape), *shape))
             data = source.dense().view(U8)
@@ -44,16 +42,24 @@ class Base:
     def same_as(self, other: "Base") -> bool:
         return self._tensors is other._tensors or self.digest == other.digest
 
-    def find(self, key: Key, dtype: DType, shape: tuple[int, ...]) -> Array | str:
-        """The flat elements of that tensor, or why there are none."""
+    def find(
+        self,
+        key: Key,
+        dtype: DType,
+        shape: tuple[int, ...],
+        error: Callable[[str], GradwireError] = InputError,
+    ) -> Array:
+        """The flat elements of that tensor. If the base has none that fit, it raises `error`."""
         if isinstance(key, str) != self._named or key not in self._tensors:
-            return "the base has no such tensor"
+            raise error("the base has no such tensor").at(key)
         source = read_tensor(key, self._tensors[key])
         if source.dtype is not dtype or source.shape != shape:
-            return f"expected {dtype.name} {shape} in the base, found {source.dtype} {source.shape}"
+            found = f"found {source.dtype} {source.shape}"
+            raise error(f"expected {dtype.name} {shape} in the base, {found}").at(key)
         elements = source.dense()
         if self._checksums and self._checksums.get(key) != crc32c(elements.view(U8), 0):
-            return "the base's tensor has changed since the message began; pass a copy as base="
+            why = "the base's tensor has changed since the message began; pass a copy as base="
+            raise error(why).at(key)
         return elements
 
 
@@ -66,11 +72,8 @@ def check_digest(base: Base | None, digest: bytes | None) -> None:
         raise refuse("base-digest", f"the message was made from another base: {found}")
 
 
-def elements_under(base: Base | None, key: Key, header: Header) -> Array | None:
-    """What a stored tensor is a difference from, if it is one."""
-    if not header.based:
-        return None
-    found = base.find(key, header.dtype, header.shape) if base else "no base was given"
-    if isinstance(found, str):
-        raise refuse("base-tensor", found).at(key)
-    return found
+def base_elements(base: Base | None, key: Key, header: Header) -> Array:
+    """What a stored tensor that is a difference was taken from."""
+    if base is None:
+        raise refuse("base-tensor", "no base was given").at(key)
+    return base.find(key, header.dtype, header.shape, partial(refuse, "base-tensor"))

@@ -11,7 +11,7 @@ from .header import Header
 from .segment import Segment, marked_last
 from .wire import records
 from .wire.fields import varint
-from .wire.records import ChainWriter, Unlinked, seal
+from .wire.records import ChainWriter, Preamble, Unlinked, seal
 
 
 def tensor_records(
@@ -51,9 +51,9 @@ def stored_size(header: Header, number: int, key: Key, segments: list[Segment]) 
 
 
 def start_message(
-    write: Callable[[Buffer], Any], structure: int, metadata: bytes | None, digest: bytes | None
+    write: Callable[[Buffer], Any], preamble: Preamble, metadata: bytes | None, digest: bytes | None
 ) -> ChainWriter:
-    chain = ChainWriter(write, structure)
+    chain = ChainWriter(write, preamble)
     for kind, body in (records.METADATA, metadata), (records.BASE, digest):
         if body is not None:
             chain.add(seal(kind, [body]))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ..tensors.dtypes import BOOL, DTYPES, DType
 from ..tensors.structure import MAPPING, Key
 from .transforms import TRANSFORMS, StoredTransform
-from .wire.fields import Cursor, unassigned, varint
+from .wire.fields import Cursor, varint
 from .wire.refusals import refuse
 
 REPLACE, ADD, OFFSET = KINDS = (0, 1, 2)
@@ -66,7 +66,7 @@ def read_header(cursor: Cursor) -> Header:
         raise refuse("shape-size", f"a tensor of shape {shape} is too large for any machine")
     flags = cursor.u8("tensor flags")
     if flags & _UNASSIGNED:
-        raise unassigned("tensor-flags", "tensor flag", _UNASSIGNED)
+        raise cursor.unassigned("tensor-flags", "tensor flag", _UNASSIGNED)
     if flags >> 4 > limits.max_layers:
         raise limits.exceeded("max_layers", flags >> 4)
     if flags & _SPARSE and flags & (_BASED | _TRANSFORMED):

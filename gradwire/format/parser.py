@@ -11,9 +11,9 @@ from .indices.bitmap import Bitmap
 from .indices.seeded import Seeded
 from .segment import Segment, read_segment
 from .wire import records
-from .wire.fields import Cursor, unassigned
+from .wire.fields import Cursor
 from .wire.limits import Limits
-from .wire.records import HEADER_BYTES, ChainReader, read_preamble, truncated
+from .wire.records import HEADER_BYTES, ChainReader, Preamble, read_preamble, truncated
 from .wire.refusals import refuse
 
 # What counts against max_bytes: every tensor's dense size; entries for the sparse ones; nothing.
@@ -52,15 +52,15 @@ class Parser:
 
     def __init__(
         self,
-        structure: int,
+        preamble: Preamble,
         limits: Limits,
         counting: Counting = "dense",
         expect: Callable[[Key, DType, tuple[int, ...]], None] | None = None,
         wanted: Container[Key] | None = None,
-        cursor_type: Callable[[memoryview, int, Limits], Cursor] = Cursor,
+        cursor_type: Callable[[memoryview, int, Limits, int], Cursor] = Cursor,
     ) -> None:
-        self.structure, self.limits = structure, limits
-        self.chain = ChainReader(structure, limits)
+        (self.version, self.structure), self.limits = preamble, limits
+        self.chain = ChainReader(preamble, limits)
         self.metadata: bytes | None = None
         self.digest: bytes | None = None
         self.keys: set[Key] = set()
@@ -74,7 +74,7 @@ class Parser:
         """Takes a record whose header `chain` has checked, and gives the tensor it belongs to."""
         offset = self.chain.offset
         cursor = self._cursor_type(
-            data[at + HEADER_BYTES : end], offset + HEADER_BYTES, self.limits
+            data[at + HEADER_BYTES : end], offset + HEADER_BYTES, self.limits, self.version
         )
         tensor = self.open
         key = tensor.key if tensor else None
@@ -144,7 +144,7 @@ class Parser:
         elif records.TENSOR <= kind <= records.BASE or kind == records.METADATA:
             raise refuse("record-order", f"a record of kind {kind} is out of place", offset)
         else:
-            raise unassigned("record-kind", "record kind", kind, offset)
+            raise cursor.unassigned("record-kind", "record kind", kind, offset)
         cursor.finish()
 
     def _read_end(self, cursor: Cursor, offset: int) -> None:
@@ -189,7 +189,7 @@ def as_bytes(data: Buffer) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
-def open_message(data: Buffer) -> tuple[memoryview, int]:
-    """The bytes of a whole message, and its structure."""
+def open_message(data: Buffer) -> tuple[memoryview, Preamble]:
+    """The bytes of a whole message, and its preamble."""
     view = as_bytes(data)
     return view, read_preamble(view)

@@ -5,7 +5,7 @@ from .header import ADD, KIND_NAMES, REPLACE, Header
 from .indices import DENSE, ENCODINGS
 from .indices.positions import Positions
 from .values import BLOCKS, Block, LowRankBlock, RawBlock
-from .wire.fields import Cursor, unassigned, varint
+from .wire.fields import Cursor, varint
 from .wire.limits import MAX_ENTRIES
 from .wire.refusals import refuse
 
@@ -65,7 +65,7 @@ def read_segment(cursor: Cursor, header: Header) -> Segment:
     head = cursor.u8("segment head")
     layer = head & _LAYER
     if head & _UNASSIGNED:
-        raise unassigned("segment-flags", "segment flag", head & _UNASSIGNED)
+        raise cursor.unassigned("segment-flags", "segment flag", head & _UNASSIGNED)
     if layer >= len(header.kinds):
         raise refuse("segment-layer", f"a segment is for layer {layer} of {len(header.kinds)}")
     read_positions = cursor.id_of(ENCODINGS, "index encoding", "index-encoding")

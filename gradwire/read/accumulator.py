@@ -23,15 +23,15 @@ from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
 from ..tensors.dtypes import F32, F64, Array, Buffer, DType, narrow, widen
 from ..tensors.expected import Expected
-from ..tensors.frameworks import deliverer_for
+from ..tensors.frameworks import converter_for
 from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
 from ..tensors.structure import Key, pack
 from ..threads import thread_count
 from .decode import parse
-from .reconstruct import Build
+from .reconstruct import TensorDecoder
 
-_AS_ARRAYS = deliverer_for("numpy")
+_AS_ARRAYS = converter_for("numpy")
 
 
 class _Sum:
@@ -79,7 +79,7 @@ class Accumulator:
             raise InputError(f"max_norm must be above 0, not {max_norm!r}")
         self._expected, self._max_norm = Expected(like), max_norm
         self._limits, self._threads = limits_or_default(limits, True), thread_count(threads)
-        self._deliverers = self._expected.deliverers()
+        self._converters = self._expected.converters()
         self._lock = threading.RLock()
         self.reset()
 
@@ -125,7 +125,9 @@ class Accumulator:
             key = tensor.key
             if spread is None and _spread_over_entries(tensor):
                 spread = key
-            decoded = Build(tensor, None, key not in self._sums, self._threads).finish(_AS_ARRAYS)
+            decoded = TensorDecoder(tensor, None, key not in self._sums, self._threads).finish(
+                _AS_ARRAYS
+            )
             if key in self._sums:
                 floats.append((key, *self._reals(key, decoded)))
             else:
@@ -272,5 +274,5 @@ class Accumulator:
                     values = saturated(values, wide) if values.dtype != wide else values
                     values = narrow(values, dtype)
                 values = values.view(f"c{2 * values.itemsize}") if parts == 2 else values
-            results[key] = self._deliverers[key](values.reshape(shape))
+            results[key] = self._converters[key](values.reshape(shape))
         return pack(self._expected.structure, results)

@@ -7,7 +7,7 @@ message that is damaged, over a limit or not what was expected.
 from typing import Any
 
 from ..errors import DecodeError, InputError
-from ..format.base import Base, check_digest, elements_under
+from ..format.base import Base, base_elements, check_digest
 from ..format.header import ADD
 from ..format.parser import Counting, Parser, StoredTensor, open_message
 from ..format.values import RawBlock
@@ -15,11 +15,11 @@ from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import out_of_memory
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import deliverer_for
+from ..tensors.frameworks import converter_for
 from ..tensors.structure import pack
 from ..threads import thread_count
 from .out import Destinations
-from .reconstruct import Build, located
+from .reconstruct import TensorDecoder, located
 
 
 def parse(
@@ -29,12 +29,12 @@ def parse(
     expected: Expected | None = None,
     base: Base | None = None,
 ) -> tuple[int, list[StoredTensor]]:
-    view, structure = open_message(data)
+    view, preamble = open_message(data)
     if expected:
-        expected.check_structure(structure)
-        parser = Parser(structure, limits_or_default(limits, True), counting, expected.check)
+        expected.check_structure(preamble.structure)
+        parser = Parser(preamble, limits_or_default(limits, True), counting, expected.check)
     else:
-        parser = Parser(structure, limits_or_default(limits), counting)
+        parser = Parser(preamble, limits_or_default(limits), counting)
     try:
         tensors = parser.read_all(view)
     except MemoryError:
@@ -42,7 +42,7 @@ def parse(
     if expected:
         expected.check_complete(parser.keys)
     check_digest(base, parser.digest)
-    return structure, tensors
+    return preamble.structure, tensors
 
 
 def decode(
@@ -63,7 +63,7 @@ def decode(
     after the checksums and layout have passed, its contents are unspecified. `dense=False` gives a
     `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from.
     """
-    deliver, workers = deliverer_for(framework), thread_count(threads)
+    convert, workers = converter_for(framework), thread_count(threads)
     under = None if base is None else Base(base)
     if out is not None:
         if like is not None or not dense:
@@ -74,9 +74,11 @@ def decode(
         return out
     expected = None if like is None else Expected(like)
     structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, under)
-    deliverers = expected.deliverers() if expected else {}
+    converters = expected.converters() if expected else {}
     results = {
-        tensor.key: Build(tensor, under, dense, workers).finish(deliverers.get(tensor.key, deliver))
+        tensor.key: TensorDecoder(tensor, under, dense, workers).finish(
+            converters.get(tensor.key, convert)
+        )
         for tensor in tensors
     }
     return pack(structure, results)
@@ -111,5 +113,6 @@ def verify(
     expected = None if like is None else Expected(like)
     under = None if base is None else Base(base)
     for tensor in parse(data, limits, "dense" if dense else "entries", expected, under)[1]:
-        elements_under(under, tensor.key, tensor.header)
+        if tensor.header.based:
+            base_elements(under, tensor.key, tensor.header)
         check_values(tensor)

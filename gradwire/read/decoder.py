@@ -16,10 +16,10 @@ from ..format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, read_preamble, t
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import deliverer_for
+from ..tensors.frameworks import converter_for
 from ..tensors.structure import STRUCTURES, Key
 from ..threads import thread_count
-from .reconstruct import Build
+from .reconstruct import TensorDecoder
 
 
 class Decoder:
@@ -44,17 +44,17 @@ class Decoder:
         limits: Limits | None = None,
         threads: int | None = None,
     ) -> None:
-        self._deliver, self._dense = deliverer_for(framework), dense
+        self._convert, self._dense = converter_for(framework), dense
         self._threads = thread_count(threads)
         self._expected = None if like is None else Expected(like)
-        self._deliverers = self._expected.deliverers() if self._expected else {}
+        self._converters = self._expected.converters() if self._expected else {}
         self._limits = limits_or_default(limits, like is not None)
         self._base = None if base is None else Base(base)
         if isinstance(names, str) or not isinstance(names, Iterable | None):
             raise InputError(f"names must be a collection of names, such as [{names!r}]")
         self._names = None if names is None else dict.fromkeys(names)
         self._parser: Parser | None = None
-        self._build: Build | None = None
+        self._build: TensorDecoder | None = None
         self._failure: GradwireError | None = None
         self._held = bytearray()
         self._due = PREAMBLE_BYTES
@@ -142,7 +142,9 @@ class Decoder:
         vars(self).update(state, _lock=threading.RLock())
         self._waiting = [(offset, memoryview(data)) for offset, data in self._waiting]
         if self._parser and (tensor := self._parser.open):
-            cursors = (Cursor(data, offset, self._limits) for offset, data in self._waiting)
+            cursors = (
+                Cursor(data, at, self._limits, self._parser.version) for at, data in self._waiting
+            )
             tensor.segments += [read_segment(cursor, tensor.header) for cursor in cursors]
 
     def _decodes_like(self, other: "Decoder") -> bool:
@@ -155,7 +157,7 @@ class Decoder:
                 key: (type(tensor), getattr(tensor, "device", None)) for key, tensor in tensors
             }
             expected = like and (like.structure, like.forms, kinds)
-            return decoder._deliver, decoder._dense, decoder._names, decoder._limits, expected
+            return decoder._convert, decoder._dense, decoder._names, decoder._limits, expected
 
         if self._base and other._base:
             return options(self) == options(other) and self._base.same_as(other._base)
@@ -199,12 +201,12 @@ class Decoder:
 
     def _advance(self, complete: dict[Key, Any]) -> None:
         if not self._parser:
-            structure, expected = read_preamble(self._held), self._expected
+            preamble, expected = read_preamble(self._held), self._expected
             if expected:
-                expected.check_structure(structure)
+                expected.check_structure(preamble.structure)
             counting: Counting = "dense" if self._dense else "entries"
             expect = expected.check if expected else None
-            self._parser = Parser(structure, self._limits, counting, expect, self._names)
+            self._parser = Parser(preamble, self._limits, counting, expect, self._names)
         else:
             if not self._in_body:
                 self._due, self._in_body = self._parser.chain.header(self._held, 0), True
@@ -225,12 +227,14 @@ class Decoder:
         elif tensor and self._names is not None and tensor.key not in self._names:
             tensor.segments.clear()
         elif tensor:
-            self._build = self._build or Build(tensor, self._base, self._dense, self._threads)
+            self._build = self._build or TensorDecoder(
+                tensor, self._base, self._dense, self._threads
+            )
             if parser.open:
                 self._build.advance()
                 if tensor.segments and (offset := tensor.segments[-1].offset):
                     self._waiting.append((offset, record[offset - parser.chain.offset :]))
                 return
-            deliver = self._deliverers.get(tensor.key, self._deliver)
-            complete[tensor.key], self._build = self._build.finish(deliver), None
+            convert = self._converters.get(tensor.key, self._convert)
+            complete[tensor.key], self._build = self._build.finish(convert), None
             self._waiting.clear()

@@ -9,7 +9,6 @@ from ..format.header import KIND_NAMES
 from ..format.parser import Parser, StoredTensor, open_message
 from ..format.segment import Segment
 from ..format.values import LowRankBlock
-from ..format.wire import records
 from ..format.wire.fields import Cursor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
@@ -110,12 +109,12 @@ def _describe(tensor: StoredTensor) -> TensorInfo:
 
 def inspect(data: Buffer, *, limits: Limits | None = None) -> MessageInfo:
     """Checks checksums and layout. It needs no base and no plug-in, and ignores `max_bytes`."""
-    view, structure = open_message(data)
-    parser = Parser(structure, limits_or_default(limits), "nothing")
+    view, preamble = open_message(data)
+    parser = Parser(preamble, limits_or_default(limits), "nothing")
     tensors = tuple(map(_describe, parser.read_all(view)))
     digest = parser.digest.hex() if parser.digest else None
-    name = STRUCTURES[structure]
-    return MessageInfo(records.VERSION, name, len(view), digest, tensors, parser.metadata)
+    name = STRUCTURES[preamble.structure]
+    return MessageInfo(preamble.version, name, len(view), digest, tensors, parser.metadata)
 
 
 class Field(NamedTuple):
@@ -129,7 +128,7 @@ class Field(NamedTuple):
 
 def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
     """Every field of a message, in order. Together they cover each byte once."""
-    view, structure = open_message(data)
+    view, preamble = open_message(data)
     fields: list[Field] = []
 
     def note(offset: int, size: int, name: str) -> None:
@@ -137,8 +136,8 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
         fields.append(Field(offset, size, name, None if name == "magic" else number))
 
     class Tracing(Cursor):
-        def __init__(self, body: memoryview, origin: int, limits: Limits) -> None:
-            super().__init__(body, origin, limits)
+        def __init__(self, body: memoryview, origin: int, limits: Limits, version: int) -> None:
+            super().__init__(body, origin, limits, version)
             for back, size, name in (
                 (12, 4, "link"),
                 (8, 4, "checksum"),
@@ -164,5 +163,5 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
 
     for place in (0, 4, "magic"), (4, 1, "version"), (5, 1, "structure"):
         note(*place)
-    Parser(structure, limits_or_default(limits), "nothing", cursor_type=Tracing).read_all(view)
+    Parser(preamble, limits_or_default(limits), "nothing", cursor_type=Tracing).read_all(view)
     return fields

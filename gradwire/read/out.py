@@ -17,7 +17,7 @@ from ..format.parser import StoredTensor, as_bytes
 from ..tensors.dtypes import U8, Array, Buffer
 from ..tensors.expected import Expected
 from ..tensors.frameworks import (
-    deliverer_for,
+    converter_for,
     from_torch,
     is_torch,
     is_wrapper,
@@ -33,9 +33,9 @@ from ..tensors.overlap import (
     overlaps_itself,
 )
 from ..tensors.structure import Key
-from .reconstruct import Build
+from .reconstruct import TensorDecoder
 
-_AS_ARRAYS = deliverer_for("numpy")
+_AS_ARRAYS = converter_for("numpy")
 
 
 class Destinations:
@@ -73,7 +73,7 @@ class Destinations:
         first = {*self._wrappers, *(key for group in groups for key in group)}
         # `out` may hold the base, under any name, so differences are built before any write.
         aside = {
-            tensor.key: Build(tensor, base, True, threads).finish(_AS_ARRAYS)
+            tensor.key: TensorDecoder(tensor, base, True, threads).finish(_AS_ARRAYS)
             for tensor in stored
             if tensor.header.based or tensor.key in first
         }
@@ -87,7 +87,7 @@ class Destinations:
                 _store(self._tensors[key], aside.pop(key))
             elif key not in first:
                 memory = self._memories.get(key)
-                build = Build(tensor, base, True, threads, memory)
+                build = TensorDecoder(tensor, base, True, threads, memory)
                 if memory is None:
                     _store(self._tensors[key], build.finish(_AS_ARRAYS))
                     continue

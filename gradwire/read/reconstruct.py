@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from ..errors import DecodeError
-from ..format.base import Base, elements_under
+from ..format.base import Base, base_elements
 from ..format.builder import Canvas, paint_entries
 from ..format.parser import StoredTensor
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Array
-from ..tensors.frameworks import Deliverer
+from ..tensors.frameworks import Converter
 from ..tensors.sparse import Sparse
 
 # NumPy's own limit, which a reader who raises max_rank can meet.
 _NUMPY_MAX_RANK = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 
 
-class Build:
+class TensorDecoder:
     """One tensor under construction. `advance` uses up the segments that have been read so far."""
 
     __slots__ = ("_canvas", "_tensor", "_threads", "elements")
@@ -39,7 +39,7 @@ class Build:
             raise refuse("limit-rank", f"NumPy has no arrays of rank {len(header.shape)}").at(
                 tensor.key
             )
-        under = elements_under(base, tensor.key, header) if header.based else None
+        under = base_elements(base, tensor.key, header) if header.based else None
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
@@ -72,16 +72,16 @@ class Build:
         if self._canvas:
             self._canvas.wait()
 
-    def finish(self, deliver: Deliverer) -> Any:
+    def finish(self, convert: Converter) -> Any:
         header = self._tensor.header
         if self._canvas:
             self.advance(last=True)
-            return deliver(self.elements.reshape(header.shape))
+            return convert(self.elements.reshape(header.shape))
         try:
             positions, values = paint_entries(header, self._tensor.segments, self._threads)
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
-        return Sparse(deliver(positions), deliver(values), header.shape)
+        return Sparse(convert(positions), convert(values), header.shape)
 
 
 def located(error: BaseException, tensor: StoredTensor) -> BaseException:

@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import InputError, MismatchError, quoted
 from .arrays import as_array
 from .dtypes import DType
-from .frameworks import Deliverer, deliverer_like, dtype_of, is_torch
+from .frameworks import Converter, converter_like, dtype_of, is_torch
 from .sparse import Sparse
 from .structure import STRUCTURES, Key, unpack
 
@@ -32,9 +32,9 @@ class Expected:
         """A copy only checks messages, so it does without the tensors, which may be a model's."""
         return vars(self) | {"tensors": {}}
 
-    def deliverers(self) -> dict[Key, Deliverer]:
+    def converters(self) -> dict[Key, Converter]:
         return {
-            key: deliverer_like(tensor.values if isinstance(tensor, Sparse) else tensor)
+            key: converter_like(tensor.values if isinstance(tensor, Sparse) else tensor)
             for key, tensor in self.tensors.items()
         }
 

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError
 from .dtypes import BY_NAME, BY_NUMPY, Array, DType
 
-Deliverer = Callable[[Array], Any]
+Converter = Callable[[Array], Any]
 
 # NumPy and torch share no name for these, so they cross as integers of the same size.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
@@ -97,7 +97,7 @@ def _unwrapped(tensor: Any) -> Any:
 
 
 def to_torch(array: Array) -> Any:
-    # An unpickled deliverer may be the first in its process to need torch.
+    # An unpickled converter may be the first in its process to need torch.
     torch = sys.modules.get("torch") or import_module("torch")
     name = BY_NUMPY[array.dtype].name
     if name not in _CARRIERS:
@@ -129,7 +129,7 @@ def _in_namespace_of(model: Any, array: Array) -> Any:
     return result
 
 
-def deliverer_for(framework: str) -> Deliverer:
+def converter_for(framework: str) -> Converter:
     if framework == "numpy":
         return _as_it_is
     if framework != "torch":
@@ -143,7 +143,7 @@ def deliverer_for(framework: str) -> Deliverer:
     return to_torch
 
 
-def deliverer_like(model: Any) -> Deliverer:
+def converter_like(model: Any) -> Converter:
     """Makes arrays of the same kind as `model`, on its device. It can be pickled."""
     if is_torch(model):
         # A meta tensor describes a shape and has no place, so the values stay on the host.

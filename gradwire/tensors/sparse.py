@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from .arrays import read_entries
-from .frameworks import deliverer_like
+from .frameworks import converter_like
 
 _MAX_RANK = 255
 
@@ -49,7 +49,7 @@ class Sparse:
     def to_dense(self) -> Any:
         """An array of the same kind as `values`, on the same device."""
         source = read_entries(self.indices, self.values, self.shape)
-        return deliverer_like(self.values)(source.dense().reshape(self.shape))
+        return converter_like(self.values)(source.dense().reshape(self.shape))
 
     def __getstate__(self) -> object:
         # Pickle's oldest protocols take a class with slots only if it defines this.

@@ -12,7 +12,7 @@ from ..format.framing import start_message, tensor_records
 from ..format.segment import Segment
 from ..format.wire.fields import varint
 from ..format.wire.metadata import pack_metadata
-from ..format.wire.records import HEADER_BYTES, Unlinked
+from ..format.wire.records import HEADER_BYTES, Preamble, Unlinked, version_to_write
 from ..methods.codec import Codec
 from ..methods.context import Context, Entries, Plan
 from ..methods.exact import Raw, plan_exact
@@ -66,6 +66,7 @@ class Composer:
         if version is not None and not (_is_integer(version) and version >= 1):
             raise InputError(f"version must be a format version, from 1 up, not {version!r}")
         self._structure, self._seed = structure, b"%x %x " % (checked_seed(seed), step)
+        self._preamble = Preamble(version_to_write(version), structure)
         self._keep, self._threads = keeps_nonfinite(nonfinite), thread_count(threads)
         self._metadata = None if metadata is None else pack_metadata(metadata)
         self._base = None if base is None else Base(base)
@@ -73,7 +74,7 @@ class Composer:
         self.count = 0
 
     def start(self, write: Callable[[Buffer], Any]) -> None:
-        self._chain = start_message(write, self._structure, self._metadata, self._digest)
+        self._chain = start_message(write, self._preamble, self._metadata, self._digest)
 
     def plans(
         self, items: Iterable[tuple[Key, Any]], rules: Rules, carry: Carry | None = None
@@ -138,10 +139,7 @@ class Composer:
         context = Context(key, number, source, self._seed, self._keep, self._threads)
         context.index, context.coder = codec.index, codec.coder
         if self._base:
-            found = self._base.find(key, source.dtype, source.shape)
-            if isinstance(found, str):
-                raise InputError(found).at(key)
-            context.base = found
+            context.base = self._base.find(key, source.dtype, source.shape)
         # A list has no names, and `[x] * n` is a way to draw n times.
         if self._structure == MAPPING and source.dtype.is_float and not codec.is_exact:
             context.first_name = ties.first_name(tensor, context, codec)
@@ -186,7 +184,7 @@ class Composer:
 
     def _framing(self, tensors: int) -> int:
         """The bytes that belong to no tensor, but for the end record's offset."""
-        empty = start_message(len, self._structure, self._metadata, self._digest)
+        empty = start_message(len, self._preamble, self._metadata, self._digest)
         return empty.offset + HEADER_BYTES + len(varint(self.count + tensors))
 
 

@@ -8,7 +8,7 @@ import pytest
 from samples import BF16, F32, assert_same, each, gradient, normal
 
 import gradwire as gw
-from gradwire.format.wire.records import ChainWriter, seal
+from gradwire.format.wire.records import ChainWriter, read_preamble, seal
 
 X = gradient(8, 8)
 BASE = X + F32.type(0.01)
@@ -106,7 +106,7 @@ def resealed(data, field, replacement):
     at = [one.offset for one in fields if one.name == field][-1]
     changed[at : at + len(replacement)] = replacement
     out = io.BytesIO()
-    chain = ChainWriter(out.write, data[5])
+    chain = ChainWriter(out.write, read_preamble(data))
     starts = [one.offset for one in fields if one.name == "record link"]
     for start, end in pairwise([*starts, len(data)]):
         chain.add(seal(data[start + 11], [bytes(changed[start + 12 : end])]))

@@ -13,6 +13,7 @@ import gradwire as gw
 from gradwire.format.base import Base
 from gradwire.format.framing import start_message, tensor_records
 from gradwire.format.header import Header
+from gradwire.format.wire.records import Preamble
 from gradwire.tensors.dtypes import BY_NAME
 from gradwire.tensors.structure import MAPPING
 
@@ -239,7 +240,7 @@ def test_out_may_hold_the_base_of_another_name():
     # Other encoders may mix differences with whole tensors. With no layers, the one is its base
     # and the other is zero.
     base, stream = {"a": normal(50), "b": normal(50, seed=1)}, io.BytesIO()
-    chain = start_message(stream.write, MAPPING, None, Base(base).digest)
+    chain = start_message(stream.write, Preamble(1, MAPPING), None, Base(base).digest)
     for number, name in enumerate(base):
         header = Header(BY_NAME["float32"], (50,), (), based=name == "b")
         chain.add(*tensor_records(header, number, name.encode(), [], "none", 1))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._kernels import NOTHING, native
 from ...tensors.dtypes import U8, U16, U32, Array, Buffer
-from ..wire.fields import Cursor, unassigned, varint
+from ..wire.fields import Cursor, varint
 from ..wire.refusals import checked
 from .rice import read_shift
 from .stored import SPARE, SYMBOL_TYPES, Stored, Symbols, symbols_of
@@ -97,7 +97,7 @@ class Rans(Stored):
         self.count, self.width, self._contexts = count, width, contexts
         self._form = form = cursor.u8("rANS form")
         if form >> 6:
-            raise unassigned("rans-form", "rANS form", form)
+            raise cursor.unassigned("rans-form", "rANS form", form)
         self._shift = read_shift(cursor, width)
         side, words = cursor.varint("side length"), cursor.varint("word count")
         self._side = cursor.take(side, "tables and extra bits")

@@ -2,7 +2,7 @@
 
 from ..._kernels import native
 from ...tensors.dtypes import Array, Buffer
-from ..wire.fields import Cursor, unassigned, varint
+from ..wire.fields import Cursor, varint
 from ..wire.refusals import refuse
 from .byte_coded import NAMES, PLUG_IN, ByteCoded, write_byte_coded
 from .packed import NONE, Packed, pack, packed_size
@@ -15,7 +15,7 @@ AUTO = "auto"
 # An entropy coder must save a hundredth of the packed size to be worth its time on both sides.
 _SAVING = 0.01
 # Coding a plane of fractions would double the time, for less than a hundredth of the element.
-_HASTY_SAVING = 0.035
+_SAVING_FOR_SPEED = 0.035
 # Beyond this a table costs less than a Rice code's rounding to whole bits.
 _RICE_UP_TO = 1 << 13
 _SAMPLED_FROM = 1 << 15
@@ -24,7 +24,7 @@ _SAMPLED_FROM = 1 << 15
 def read_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -> Stored:
     coder = cursor.u8("coder")
     if coder > RANS_WITH_CONTEXTS and coder not in NAMES and coder != PLUG_IN:
-        raise unassigned("coder", "coder", coder)
+        raise cursor.unassigned("coder", "coder", coder)
     width = cursor.u8("width")
     if width > widest:
         raise refuse("width", f"a stream has a width of {width}, where at most {widest} is allowed")
@@ -61,19 +61,19 @@ def write_stream(
     decaying: bool = False,
     width: int | None = None,
     contexts: Contexts | None = None,
-    hasty: bool = False,
+    prefer_speed: bool = False,
 ) -> list[Buffer]:
     """`decaying` says that small symbols are the common ones. `width` spares a pass, if known.
-    `hasty` says that the stream is a small part of its block, so speed counts for more."""
+    `prefer_speed` says that the stream is a small part of its block, so its size matters less."""
     if width is None:
         width = native.symbol_width(symbols)
     if contexts and width and coder in (AUTO, "rans"):
         classes = [symbols_of(contexts.row_classes), symbols_of(contexts.column_classes)]
         fields = [varint(classes[1].size) + bytes((contexts.tables, contexts.floor))]
         fields += [part for side in classes for part in write_stream(side, 8)]
-        return RansPlan(symbols, width, decaying, contexts, hasty).write(fields)
+        return RansPlan(symbols, width, decaying, contexts, prefer_speed).write(fields)
     if coder == AUTO:
-        plan = _smallest(symbols, width, decaying, hasty)
+        plan = _smallest(symbols, width, decaying, prefer_speed)
         if plan:
             return plan.write()
     elif coder == "rans":
@@ -88,9 +88,9 @@ def write_stream(
 
 
 def _smallest(
-    symbols: Array, width: int, decaying: bool, hasty: bool
+    symbols: Array, width: int, decaying: bool, prefer_speed: bool
 ) -> RansPlan | RicePlan | None:
-    count, saving = symbols.size, _HASTY_SAVING if hasty else _SAVING
+    count, saving = symbols.size, _SAVING_FOR_SPEED if prefer_speed else _SAVING
     least = packed_size(count, width) * (1 - saving)
     best: RansPlan | RicePlan | None = None
     if decaying and least > 3 and count <= _RICE_UP_TO:
@@ -98,7 +98,7 @@ def _smallest(
         if rice.size < least:
             best, least = rice, rice.size
     if least > 12 and not _looks_uniform(symbols, width, saving):
-        rans = RansPlan(symbols, width, decaying, hasty=hasty)
+        rans = RansPlan(symbols, width, decaying, hasty=prefer_speed)
         if rans.size < least:
             rans.hurry()
             best = rans

@@ -10,7 +10,7 @@ from ...tensors.dtypes import U8, Array, Buffer
 from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
 from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor, unassigned
+from ..wire.fields import Cursor
 from ..wire.refusals import checked
 from .block import Block
 
@@ -38,7 +38,7 @@ class GridBlock(Block):
     def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
         form = cursor.u8("grid form")
         if form >> 3:
-            raise unassigned("grid-form", "grid form", form)
+            raise cursor.unassigned("grid-form", "grid form", form)
         magnitudes = cursor.take((1 + (form & 3)) * working.itemsize, "step and centroids")
         codes = read_stream(cursor, count, CODE_BITS)
         return cls(count, np.frombuffer(magnitudes, working), bool(form & _TRELLIS), codes)
@@ -47,7 +47,7 @@ class GridBlock(Block):
         form = self.magnitudes.size - 1 | _TRELLIS * self.trellis
         codes = symbols_of(self.codes)
         stream = write_stream(
-            codes, CODE_BITS, coder, decaying=True, contexts=self.contexts, hasty=True
+            codes, CODE_BITS, coder, decaying=True, contexts=self.contexts, prefer_speed=True
         )
         return [bytes((form,)), self.magnitudes.view(U8), *stream]
 

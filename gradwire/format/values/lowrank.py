@@ -64,7 +64,7 @@ class LowRankBlock(Block):
         for factor, contexts in zip((self.left, self.right), self.contexts, strict=True):
             codes = symbols_of(factor)
             parts += write_stream(
-                codes, FACTOR_BITS, coder, decaying=True, contexts=contexts, hasty=True
+                codes, FACTOR_BITS, coder, decaying=True, contexts=contexts, prefer_speed=True
             )
         return parts
 

@@ -9,7 +9,7 @@ from ..._kernels import NOTHING, native
 from ...tensors.dtypes import BOOL, BY_NUMPY, DTYPES, U8, Array, Buffer, DType, widen
 from ..coders.stored import Symbols, symbols_of
 from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor, unassigned
+from ..wire.fields import Cursor
 from ..wire.refusals import checked, refuse
 from .block import Block
 
@@ -36,7 +36,7 @@ class RawBlock(Block):
         self = cls.__new__(cls)
         form = cursor.u8("raw form")
         if form & ~_PLANES >= len(DTYPES):
-            raise unassigned("dtype", "dtype", form & ~_PLANES)
+            raise cursor.unassigned("dtype", "dtype", form & ~_PLANES)
         self.count = count
         self.dtype = dtype = DTYPES[form & ~_PLANES]
         if form & _PLANES:
@@ -61,7 +61,7 @@ class RawBlock(Block):
             planes = np.ascontiguousarray(elements.view(U8).reshape(self.count, -1).T)
         parts: list[Buffer] = [bytes((dtype.id | _PLANES,))]
         for plane in planes:
-            parts += write_stream(plane, 8, coder, hasty=dtype.size > 1)
+            parts += write_stream(plane, 8, coder, prefer_speed=dtype.size > 1)
         return plain if coder == "auto" and sum(map(len, parts)) > elements.nbytes else parts
 
     def streams(self) -> Iterable[Symbols]:

@@ -8,6 +8,8 @@ from .refusals import refuse
 
 T = TypeVar("T")
 
+FIRST_VERSION = 1
+
 _ONE_BYTE = [bytes([value]) for value in range(128)]
 
 
@@ -28,15 +30,18 @@ def varint(value: int) -> bytes:
 
 
 class Cursor:
-    """Reads one body, which lies at offset `origin` of its message."""
+    """A reader of one record's body, which lies at offset `origin` of a message of `version`."""
 
-    __slots__ = ("at", "body", "limits", "origin")
+    __slots__ = ("at", "body", "limits", "origin", "version")
 
-    def __init__(self, body: memoryview, origin: int, limits: Limits) -> None:
+    def __init__(
+        self, body: memoryview, origin: int, limits: Limits, version: int = FIRST_VERSION
+    ) -> None:
         self.body = body
         self.at = 0
         self.origin = origin
         self.limits = limits
+        self.version = version
 
     def u8(self, field: str) -> int:
         try:
@@ -84,7 +89,7 @@ class Cursor:
         """The entry of a registry that the next byte names."""
         id = self.u8(field)
         if id >= len(table):
-            raise unassigned(refusal, field, id, self.origin + self.at - 1)
+            raise self.unassigned(refusal, field, id, self.origin + self.at - 1)
         return table[id]
 
     def finish(self) -> None:
@@ -92,10 +97,13 @@ class Cursor:
             left = len(self.body) - self.at
             raise refuse("body-long", f"a record has {left} bytes left over", self.origin + self.at)
 
+    def unassigned(self, refusal: str, field: str, id: int, at: int | None = None) -> DecodeError:
+        return unassigned(refusal, field, id, self.version, at)
+
     def _short(self, field: str) -> DecodeError:
         return refuse("body-short", f"the {field} runs past its record", self.origin + self.at)
 
 
-def unassigned(refusal: str, field: str, value: int, offset: int | None = None) -> DecodeError:
-    why = f"{field} {value} is not part of format 1; a newer gradwire may read it"
-    return refuse(refusal, why, offset)
+def unassigned(refusal: str, field: str, id: int, version: int, at: int | None) -> DecodeError:
+    why = f"{field} {id} is not part of format {version}; a newer gradwire may read it"
+    return refuse(refusal, why, at)

@@ -2,18 +2,19 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._kernels import native
 from ...errors import CodecError, DecodeError
 from ...tensors.dtypes import Buffer
-from ...tensors.structure import MAPPING
-from .fields import unassigned, varint
+from ...tensors.structure import STRUCTURES
+from .fields import FIRST_VERSION, unassigned, varint
 from .limits import Limits
 from .refusals import refuse
 
 MAGIC = b"\x89GWF"
-VERSION = 1
+# Every version from the first to this one can be read and written.
+NEWEST_VERSION = 1
 PREAMBLE_BYTES = 6
 
 TENSOR, SEGMENT, END, BASE = 1, 2, 3, 4
@@ -35,22 +36,38 @@ crc32c, link_of = native.crc32c, native.link
 Unlinked = tuple[int, list[Buffer]]
 
 
-def preamble(structure: int) -> bytes:
-    return MAGIC + bytes((VERSION, structure))
+class Preamble(NamedTuple):
+    """What a message's first bytes say."""
+
+    version: int
+    structure: int
+
+    def write(self) -> bytes:
+        return MAGIC + bytes(self)
 
 
-def read_preamble(data: Buffer) -> int:
-    """The structure, from a message's first bytes. Fewer than all are checked, then refused."""
+def known_preambles() -> list[Preamble]:
+    versions = range(FIRST_VERSION, NEWEST_VERSION + 1)
+    return [Preamble(version, n) for version in versions for n in range(len(STRUCTURES))]
+
+
+def version_to_write(newest_readable: int | None) -> int:
+    """A receiver that nobody has vouched for may know only the first version."""
+    return min(int(newest_readable or FIRST_VERSION), NEWEST_VERSION)
+
+
+def read_preamble(data: Buffer) -> Preamble:
+    """From a message's first bytes. Fewer than all are checked, then refused."""
     head = bytes(data[:PREAMBLE_BYTES])
     if not MAGIC.startswith(head[:4]):
         raise refuse("magic", f"not a gradwire message: it starts with {head[:4].hex(' ')}", 0)
-    if len(head) > 4 and head[4] != VERSION:
-        raise unassigned("version", "version", head[4], 4)
+    if len(head) > 4 and not FIRST_VERSION <= head[4] <= NEWEST_VERSION:
+        raise unassigned("version", "version", head[4], NEWEST_VERSION, 4)
     if len(head) < PREAMBLE_BYTES:
         raise truncated(len(head))
-    if head[5] > MAPPING:
-        raise unassigned("structure", "structure", head[5], 5)
-    return head[5]
+    if head[5] >= len(STRUCTURES):
+        raise unassigned("structure", "structure", head[5], head[4], 5)
+    return Preamble(head[4], head[5])
 
 
 def truncated(offset: int) -> DecodeError:
@@ -74,8 +91,8 @@ def seal(kind: int, parts: list[Buffer]) -> Unlinked:
 class ChainWriter:
     """Writes the preamble, and then gives each record the link for its place."""
 
-    def __init__(self, write: Callable[[Buffer], Any], structure: int) -> None:
-        start = preamble(structure)
+    def __init__(self, write: Callable[[Buffer], Any], preamble: Preamble) -> None:
+        start = preamble.write()
         self._write = write
         self._link = crc32c(start, 0)
         self.offset = len(start)
@@ -102,9 +119,9 @@ class ChainReader:
 
     __slots__ = ("_fields", "_limits", "_link", "offset")
 
-    def __init__(self, structure: int, limits: Limits) -> None:
+    def __init__(self, preamble: Preamble, limits: Limits) -> None:
         self._limits = limits
-        self._link = crc32c(preamble(structure), 0)
+        self._link = crc32c(preamble.write(), 0)
         self._fields = 0
         self.offset = PREAMBLE_BYTES
 

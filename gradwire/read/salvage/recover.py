@@ -15,15 +15,15 @@ from ...format.coders.registry import searching_once
 from ...format.header import read_header, read_key
 from ...format.parser import StoredTensor, as_bytes
 from ...format.wire import records
-from ...format.wire.fields import Cursor, unassigned
+from ...format.wire.fields import Cursor
 from ...format.wire.limits import Limits, limits_or_default
 from ...format.wire.records import HEADER_BYTES, PREAMBLE_BYTES
 from ...format.wire.refusals import out_of_memory, refuse
 from ...tensors.dtypes import Buffer
-from ...tensors.frameworks import Deliverer, deliverer_for
+from ...tensors.frameworks import Converter, converter_for
 from ...tensors.structure import LIST, MAPPING, SINGLE, STRUCTURES, Key
 from ...threads import thread_count
-from ..reconstruct import Build
+from ..reconstruct import TensorDecoder
 from .ranges import Place, proven_ranges
 from .result import LostBytes, LostTensors, PartialTensor, Salvaged
 from .resync import Record, Resync
@@ -44,10 +44,10 @@ def salvage(
     The only refusals are `UnsupportedError`, for a version, structure or required record that may
     change the meaning of the rest, and `LimitError` if there is no memory to list the records.
     """
-    deliver, under = deliverer_for(framework), None if base is None else Base(base)
+    convert, under = converter_for(framework), None if base is None else Base(base)
     try:
         with searching_once():
-            return _Salvager(as_bytes(data), under, limits_or_default(limits), deliver).run()
+            return _Salvager(as_bytes(data), under, limits_or_default(limits), convert).run()
     except MemoryError:
         raise out_of_memory() from None
 
@@ -60,11 +60,13 @@ def _lost_bytes(data: memoryview, resync: Resync, structure: int | None) -> list
         )
         found = [*found[:-1], rest]
     if structure is not None:
-        start, first = records.preamble(structure), found[0] if found else None
+        possible = [resync.preamble] if resync.preamble else records.known_preambles()
+        starts = [one.write() for one in possible if one.structure == structure]
+        first = found[0] if found else None
         room = first.place - PREAMBLE_BYTES if first else 0
         # Bytes may have been inserted before the preamble, or after it.
         for at in room if first and first.offset == PREAMBLE_BYTES else 0, 0:
-            if room >= 0 and data[at : at + PREAMBLE_BYTES] == start:
+            if room >= 0 and data[at : at + PREAMBLE_BYTES] in starts:
                 found = [Record(at, 0, PREAMBLE_BYTES, 0), *found]
                 break
     lost = []
@@ -80,12 +82,14 @@ def _lost_bytes(data: memoryview, resync: Resync, structure: int | None) -> list
 
 class _Salvager:
     def __init__(
-        self, data: memoryview, base: Base | None, limits: Limits, deliver: Deliverer
+        self, data: memoryview, base: Base | None, limits: Limits, convert: Converter
     ) -> None:
-        self._data, self._base, self._limits, self._deliver = data, base, limits, deliver
+        self._data, self._base, self._limits, self._convert = data, base, limits, convert
         resync = Resync(data)
         self._records = resync.records
-        self._structure = self._guess_structure() if resync.structure is None else resync.structure
+        # A later version only adds to the earlier ones, so the newest reads a message of any.
+        self._version = resync.preamble.version if resync.preamble else records.NEWEST_VERSION
+        self._structure = resync.preamble.structure if resync.preamble else self._guess_structure()
         self._lost_bytes = _lost_bytes(data, resync, self._structure)
         self._intact: dict[Key, Any] = {}
         self._partial: dict[Key, PartialTensor] = {}
@@ -117,7 +121,7 @@ class _Salvager:
 
     def _cursor(self, record: Record) -> Cursor:
         body = self._data[record.place + HEADER_BYTES : record.place + record.size]
-        return Cursor(body, record.offset + HEADER_BYTES, self._limits)
+        return Cursor(body, record.offset + HEADER_BYTES, self._limits, self._version)
 
     def _guess_structure(self) -> int | None:
         """For want of the first link. Only a mapping has names, and only one of them is empty."""
@@ -134,7 +138,7 @@ class _Salvager:
         if unnamed:
             return LIST if unnamed > 1 else None
         with suppress(DecodeError):
-            return records.read_preamble(self._data)
+            return records.read_preamble(self._data).structure
         return None
 
     def _tensors(self) -> Iterator[tuple[int, list[_Piece], int]]:
@@ -176,7 +180,7 @@ class _Salvager:
             if wanted and len(cursor.body) <= self._limits.max_metadata_bytes:
                 self._metadata = bytes(cursor.body)
         elif record.kind < records.FIRST_OPTIONAL:
-            raise unassigned("record-kind", "record kind", record.kind, record.offset)
+            raise cursor.unassigned("record-kind", "record kind", record.kind, record.offset)
 
     def _lose_until(self, number: int) -> None:
         if self._next_number < number:
@@ -243,14 +247,16 @@ class _Salvager:
         if total > self._limits.max_bytes:
             raise self._limits.exceeded("max_bytes", total)
         self._bytes = total
-        values = Build(tensor, self._base, True, self._threads).finish(deliverer_for("numpy"))
+        values = TensorDecoder(tensor, self._base, True, self._threads).finish(
+            converter_for("numpy")
+        )
         if sum(map(len, ranges)) == header.size:
-            self._intact[tensor.key] = self._deliver(values)
+            self._intact[tensor.key] = self._convert(values)
             return True
         flat, at = values.reshape(-1), 0
         for proven in (*ranges, range(header.size, header.size)):
             flat[at : proven.start], at = 0, proven.stop
-        self._partial[tensor.key] = PartialTensor(self._deliver(values), ranges)
+        self._partial[tensor.key] = PartialTensor(self._convert(values), ranges)
         return True
 
     def _check_base(self) -> None:

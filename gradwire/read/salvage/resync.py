@@ -29,16 +29,13 @@ from ...format.wire.records import (
     PREAMBLE_BYTES,
     SEGMENT,
     TENSOR,
-    VERSION,
+    Preamble,
     crc32c,
+    known_preambles,
     link_of,
-    preamble,
     read_preamble,
 )
-from ...tensors.structure import STRUCTURES
 
-_PREAMBLE = re.compile(re.escape(MAGIC + bytes((VERSION,))))
-_FIRST_LINKS = tuple(crc32c(preamble(structure), 0) for structure in range(len(STRUCTURES)))
 _FIRST_WINDOW = 256
 # Each of many overlapping headers may claim 16 MiB. Checksums that nothing else pays for may cover
 # the data this many times, which accidental damage does not approach.
@@ -78,16 +75,19 @@ def _read_end(data: memoryview, place: int) -> int | None:
 
 
 class Resync:
-    """`records` are the intact ones, in order. `structure` is None unless a link proves it."""
+    """A scan for the intact `records`, in order. `preamble` is None unless a link proves it."""
 
     def __init__(self, data: memoryview) -> None:
         self.records: list[Record] = []
-        self.structure: int | None = None
+        self.preamble: Preamble | None = None
         # An end record proves its own offset, so it is kept even if its link is wrong.
         self.end_link_lost = False
         self._data, self._size = data, len(data)
         self._spare = _SPARE_PASSES * len(data)
-        self._preambles = [match.start() for match in _PREAMBLE.finditer(data)]
+        self._first_links = {crc32c(one.write(), 0): one for one in known_preambles()}
+        versions = bytes({one.version for one in self._first_links.values()})
+        starts = re.finditer(b"%b[%b]" % (re.escape(MAGIC), re.escape(versions)), data)
+        self._preambles = [match.start() for match in starts]
         self._pairs: dict[int, int] = {}
         self._end: Record | None = None
         # Two varints take from 2 to 20 bytes.
@@ -117,9 +117,9 @@ class Resync:
 
     def _opens_chain(self, place: int) -> bool:
         """Whether this is the first header, whose link tells what the preamble was."""
-        for structure, link in enumerate(_FIRST_LINKS):
+        for link, preamble in self._first_links.items():
             if self._chains(place, _Point(PREAMBLE_BYTES, link)):
-                self.structure = structure
+                self.preamble = preamble
                 return True
         return False
 
@@ -205,7 +205,7 @@ class Resync:
             if shift is None or shift <= self._shift or self._searched == self._size:
                 return None
             # Just so many bytes are missing that the stored message took the outer one's place.
-            self._trial, self.structure = (0, PREAMBLE_BYTES), None
+            self._trial, self.preamble = (0, PREAMBLE_BYTES), None
         anchor = self._anchor()
         return self._jump(*anchor) if anchor else None
 
@@ -217,7 +217,7 @@ class Resync:
             reached = self._point.offset
             if self._ended or not reached <= place + shift < began + reached:
                 del self.records[kept:]
-                self.structure = self.structure if began > PREAMBLE_BYTES else None
+                self.preamble = self.preamble if began > PREAMBLE_BYTES else None
         if shift > self._anchored_shift == 0:
             self._drop_displaced(place, shift)
         elif shift == 0 and self._first_break is None:
@@ -239,7 +239,7 @@ class Resync:
             due = self._number_at(latest.place) + (kind != SEGMENT)
             if self._number_at(place) < due:
                 self.records.clear()
-                self.structure = None
+                self.preamble = None
 
     def _number_at(self, place: int) -> int:
         body = self._data[place + HEADER_BYTES : place + self._size_at(place)]
@@ -298,7 +298,7 @@ class Resync:
         These searches differ at each break, so the window doubles: the cost follows the distance.
         """
         start, (offset, link) = self._searched, self._point
-        links = (link,) if start else _FIRST_LINKS
+        links = (link,) if start else self._first_links
         foreign = self._next_preamble(start)
         stop, width = start, _FIRST_WINDOW
         while stop < limit:
