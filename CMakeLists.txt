@@ -51,7 +51,21 @@ set(SOURCE gradwire/_kernels/c)
 set(SHARED ${SOURCE}/binding.c ${SOURCE}/dispatch.c ${SOURCE}/tables.c)
 file(GLOB KERNELS CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR} ${SOURCE}/*.c)
 list(REMOVE_ITEM KERNELS ${SHARED})
+
+# The prototypes in api/ give the table through which every kernel is called.
+set(GENERATED ${CMAKE_BINARY_DIR}/generated)
+file(GLOB PROTOTYPES CONFIGURE_DEPENDS ${SOURCE}/api/*.h ${SOURCE}/*.def)
+add_custom_command(
+  OUTPUT ${GENERATED}/kernel_api.h ${GENERATED}/kernel_table.c
+  COMMAND ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/tools/bind_kernels.py --c ${GENERATED}
+  DEPENDS tools/bind_kernels.py ${PROTOTYPES}
+  VERBATIM)
+add_custom_target(generated DEPENDS ${GENERATED}/kernel_api.h ${GENERATED}/kernel_table.c)
+list(APPEND KERNELS ${GENERATED}/kernel_table.c)
+include_directories(${SOURCE} ${GENERATED})
+
 Python_add_library(_gradwire_native MODULE ${LIMITED_API} WITH_SOABI ${SHARED})
+add_dependencies(_gradwire_native generated)
 
 # In a universal2 build, the Arm half must not see these.
 function(add_x86_options target)
@@ -65,6 +79,7 @@ endfunction()
 
 function(add_level level)
   add_library(${level} OBJECT ${KERNELS})
+  add_dependencies(${level} generated)
   target_compile_definitions(${level} PRIVATE GW_LEVEL=${level})
   target_link_libraries(_gradwire_native PRIVATE ${level})
 endfunction()

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard gradwire/_kernels/c/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt tools/bind_kernels.py $(shell find gradwire/_kernels/c)
 
 .PHONY: demo test test-integrations test-cuda lint bench
 

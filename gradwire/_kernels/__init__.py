@@ -8,10 +8,11 @@ import re
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import _gradwire_native as native
 import numpy as np
+from numpy.typing import NDArray
 
 __all__ = ["LEVELS", "NOTHING", "REFUSALS", "ieee", "native", "simd_level", "use_simd"]
 
@@ -32,7 +33,7 @@ REFUSALS = {
 }
 
 # Stands for a buffer that a call does not use.
-NOTHING = np.empty(0, np.uint8)
+NOTHING: NDArray[Any] = np.empty(0, np.uint8)
 
 _level = LEVELS[-1]
 

@@ -35,10 +35,11 @@ def chunks(values: Array) -> Iterable[tuple[int, Array]]:
 
 
 def value_range(values: Array) -> tuple[float, float]:
-    low, high, out = math.inf, -math.inf, np.empty(2)
+    low, high = math.inf, -math.inf
     for _, part in chunks(values):
-        finite(native.value_range(part, out))
-        least, most = out.tolist()
+        least, most, all_finite = native.value_range(part)
+        if not all_finite:
+            raise not_finite()
         low, high = min(low, least), max(high, most)
     return (low, high) if values.size else (0.0, 0.0)
 
@@ -73,22 +74,20 @@ class Moments(NamedTuple):
 
 
 def moments(values: Array, centre: float = 0.0) -> Moments:
-    unit, out, zeros = safe_unit(values), np.empty(3), 0
+    unit, zeros = safe_unit(values), 0
     total = magnitudes = squares = 0.0
     for _, part in chunks(values):
-        zeros += native.moments(part, 1 / unit, centre / unit, out)
-        sums = out.tolist()
-        if not math.isfinite(sums[2]):
+        sums = native.moments(part, 1 / unit, centre / unit)
+        if not math.isfinite(sums.squares):
             raise not_finite()
-        total, magnitudes, squares = total + sums[0], magnitudes + sums[1], squares + sums[2]
+        total, magnitudes = total + sums.total, magnitudes + sums.magnitudes
+        squares, zeros = squares + sums.squares, zeros + sums.zeros
     return Moments(unit, total, magnitudes, squares, zeros)
 
 
 def energy_of(values: Array) -> float:
     """The sum of squares of working values. It refuses nothing, and is finite only if they are."""
-    energy = np.empty(1)
-    native.energy(values, energy)
-    return float(energy[0])
+    return native.energy(values)
 
 
 def norm(values: Array, p: float) -> float:
@@ -108,9 +107,8 @@ def norm(values: Array, p: float) -> float:
 
 def products(x: Array, y: Array, unit: float = 1.0) -> tuple[float, float, float]:
     """The sums of x y, y^2 and (x - y)^2, with both measured in `unit`."""
-    sums, out = np.zeros(3), np.empty(3)
+    crossed = squares = errors = 0.0
     for (_, u), (_, v) in zip(chunks(x), chunks(y), strict=True):
-        native.products(u, v, 1 / unit, out)
-        sums += out
-    crossed, squares, errors = sums.tolist()
+        sums = native.products(u, v, 1 / unit)
+        crossed, squares, errors = crossed + sums[0], squares + sums[1], errors + sums[2]
     return crossed, squares, errors

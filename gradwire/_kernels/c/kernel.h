@@ -7,10 +7,9 @@
 #ifndef GW_KERNEL_H
 #define GW_KERNEL_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <string.h>
+
+#include "kernel_api.h" /* written by the build: api.h, and every header of api/ */
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "gradwire's kernels need a little-endian machine"
@@ -36,21 +35,6 @@ typedef struct {
     double f; /* ...or a float, as kernels.def says */
 } gw_arg;
 
-typedef int64_t (*gw_kernel)(const gw_arg *a);
-
-/* Negative results. All but the first are refusals of the spec, which Python names and raises. */
-enum {
-    GW_MISUSE = -1, /* the buffers do not fit together: a fault of the caller, not of a message */
-    GW_NOT_FINITE = -2,
-    GW_BITS = -3,
-    GW_SYMBOL = -4,
-    GW_RANS_TABLE = -5,
-    GW_RANS_STATE = -6,
-    GW_RANS_WORDS = -7,
-    GW_POSITIONS = -8,
-    GW_TABLE_CODE = -9,
-};
-
 #define JOIN_(a, b) a##_##b
 #define JOIN(a, b) JOIN_(a, b)
 #define KERNEL(name) int64_t JOIN(JOIN(gw, name), GW_LEVEL)(const gw_arg *a)
@@ -60,6 +44,7 @@ enum {
     do {                                                                                           \
         if (!LIKELY(condition)) return GW_MISUSE;                                                  \
     } while (0)
+#define bytes_of(array) ((array).n * (array).item)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -79,8 +64,12 @@ enum {
      : (item) == 8 ? f(8, __VA_ARGS__)                                                             \
                    : GW_MISUSE)
 
-/* Calls the instance that each_real.h made for the working type of `item` bytes. */
-#define BY_REAL(item, f) ((item) == 4 ? f##_f32(a) : (item) == 8 ? f##_f64(a) : GW_MISUSE)
+/* Calls the instance of `f` that each_real.h made for reals of `item` bytes. */
+#define BY_REAL(item, f, ...)                                                                      \
+    ((item) == 4 ? f##_f32(OR_A(__VA_ARGS__)) : (item) == 8 ? f##_f64(OR_A(__VA_ARGS__)) : GW_MISUSE)
+/* For the kernels that kernels.def still lists. */
+#define OR_A(...) __VA_OPT__(__VA_ARGS__ DROP)(a)
+#define DROP(a)
 
 /* Symbols may lie anywhere in a message, so they are read without regard to alignment. */
 typedef uint16_t loose16 __attribute__((aligned(1), may_alias));
@@ -101,7 +90,6 @@ INLINE void store(int size, void *p, size_t i, uint64_t value) {
     if (size == 8) ((loose64 *)p)[i] = value;
 }
 
-INLINE size_t bytes_of(gw_arg buffer) { return buffer.n * buffer.item; }
 INLINE unsigned bitlen(uint64_t v) { return v ? 64 - (unsigned)__builtin_clzll(v) : 0; }
 INLINE uint64_t low_bits(unsigned count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
 INLINE int32_t unzigzag32(uint32_t v) { return (int32_t)((v >> 1) ^ (0u - (v & 1))); }

@@ -4,6 +4,14 @@
 
 enum { ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, PANEL = VECTORS * PAIR_LANES };
 
+/* The most that PANEL is at any level, and the cells that aligning to a cache line may skip. */
+enum { WIDEST_PANEL = 64, ALIGNMENT = 16 };
+
+typedef struct {
+    const void *weights, *left, *right;
+    size_t rank, rows, columns;
+} factors;
+
 /* A ROWS by PANEL piece of the product. Meanwhile it fetches as much from each address in `next`.
  */
 INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
@@ -47,32 +55,39 @@ INLINE void pack_factor(const void *codes, const void *weights, size_t rank, siz
 #define TEMPLATE "lowrank.c"
 #include "each_real.h"
 
-/* lowrank_expand(weights, left, right, scale, first row, onto, sum, scratch)
- * sum = clamp(onto + product) for as many rows as `sum` holds. `onto` may be `sum`, or empty for
- * zeros. `scratch` has ceil(rank / 2) * (columns + 70) + 16 cells. */
-KERNEL(lowrank_expand) { return BY_REAL(a[6].item, expand); }
+/* For each pair of directions, the right factor in whole panels, and ROWS of the left. */
+size_t gw_lowrank_expand_scratch(size_t rank, size_t columns) {
+    return (rank + 1) / 2 * (columns + WIDEST_PANEL + ROWS) + ALIGNMENT;
+}
+
+int64_t gw_lowrank_expand(items_in weights, items_in left, items_in right, bytes_in scale,
+                          size_t first_row, reals_in onto, reals_out sum, u32_out scratch) {
+    const size_t rank = weights.n;
+    REQUIRE(rank && weights.item == 2 && left.item == 2 && right.item == 2 && right.n >= rank);
+    const size_t length = left.n / rank, columns = right.n / rank, rows = sum.n / columns;
+    REQUIRE(sum.n % columns == 0 && first_row <= length && rows <= length - first_row);
+    REQUIRE((!onto.n || onto.n == sum.n) && scratch.n >= gw_lowrank_expand_scratch(rank, columns));
+    if (!rows) return 0;
+    REQUIRE(scale.n == sum.item);
+    const factors f = {weights.data, left.data, right.data, rank, length, columns};
+    return BY_REAL(sum.item, expand, f, scale.data, first_row, rows, onto.n ? onto.data : NULL,
+                   sum.data, scratch.data);
+}
 
 #else
 
-static int64_t R(expand)(const gw_arg *a) {
-    const size_t rank = a[0].n, pairs = (rank + 1) / 2, first = a[4].i;
-    REQUIRE(rank && a[0].item == 2 && a[1].item == 2 && a[2].item == 2 && a[2].n >= rank);
-    const size_t length = a[1].n / rank, columns = a[2].n / rank, rows = a[6].n / columns;
-    REQUIRE(a[6].n % columns == 0 && first <= length && rows <= length - first);
-    REQUIRE(!a[5].n || (a[5].item == sizeof(real) && a[5].n == a[6].n));
-    REQUIRE(a[7].item == 4 && a[7].n >= pairs * (columns + 70) + 16);
-    REQUIRE(bytes_of(a[3]) == sizeof(real));
-    const real scale = R(from_bits)((word)load(sizeof(real), a[3].data, 0));
-    const real *onto = a[5].n ? a[5].data : NULL;
-    real *sum = a[6].data;
-    uint32_t *right = (uint32_t *)a[7].data + (0 - (uintptr_t)a[7].data) % 64 / 4;
-    uint32_t *left = right + pairs * (columns + 64);
+static int64_t R(expand)(factors f, const void *scale_bytes, size_t first, size_t rows,
+                         const real *onto, real *sum, uint32_t *scratch) {
+    const size_t rank = f.rank, pairs = (rank + 1) / 2, columns = f.columns;
+    const real scale = R(from_bits)((word)load(sizeof(real), scale_bytes, 0));
+    uint32_t *right = scratch + (0 - (uintptr_t)scratch) % 64 / 4;
+    uint32_t *left = right + pairs * (columns + WIDEST_PANEL);
     for (size_t x = 0; x < columns; x += PANEL)
-        pack_factor(a[2].data, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL,
+        pack_factor(f.right, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL,
                     right + pairs * x);
     for (size_t y = 0; y < rows; y += ROWS) {
         const size_t h = MIN(rows - y, ROWS);
-        pack_factor(a[1].data, a[0].data, rank, length, first + y, h, ROWS, left);
+        pack_factor(f.left, f.weights, rank, f.rows, first + y, h, ROWS, left);
         for (size_t x = 0; x < columns; x += PANEL) {
             _Alignas(64) uint32_t piece[ROWS][PANEL];
             const size_t w = MIN(columns - x, PANEL);

@@ -32,50 +32,51 @@ static double total(const double *lanes) {
 #define TEMPLATE "statistics.c"
 #include "each_real.h"
 
-/* value_range(values, out: least, greatest) */
-KERNEL(value_range) { return BY_REAL(a[0].item, value_range); }
+int64_t gw_value_range(reals_in values, gw_range *result) {
+    REQUIRE(values.n);
+    return BY_REAL(values.item, value_range, values.data, values.n, result);
+}
 
-/* amplify(values, gain, out): the products, saturating. It refuses values that are not finite. */
-KERNEL(amplify) { return BY_REAL(a[0].item, amplify); }
+int64_t gw_amplify(reals_in values, double gain, reals_out out) {
+    REQUIRE(out.n == values.n);
+    return BY_REAL(values.item, amplify, values.data, values.n, gain, out.data);
+}
 
-/* moments(values, factor, centre, out): with y = value * factor - centre, the sums of y, |y| and
- * y^2 -> how many values are zero */
-KERNEL(moments) { return BY_REAL(a[0].item, moments); }
+int64_t gw_moments(reals_in values, double factor, double centre, gw_moment_sums *result) {
+    REQUIRE(values.n <= UINT32_MAX);
+    return BY_REAL(values.item, moments, values.data, values.n, factor, centre, result);
+}
 
-/* products(x, y, factor, out): with both times the factor, the sums of x y, y^2 and (x - y)^2 */
-KERNEL(products) { return BY_REAL(a[0].item, products); }
+int64_t gw_products(reals_in x, reals_in y, double factor, gw_product_sums *result) {
+    REQUIRE(y.n == x.n);
+    return BY_REAL(x.item, products, x.data, y.data, x.n, factor, result);
+}
 
-/* energy(values, out: their sum of squares) */
-KERNEL(energy) { return BY_REAL(a[0].item, energy); }
+double gw_energy(reals_in values) { return BY_REAL(values.item, energy, values.data, values.n); }
 
-/* blend(x, factor, y, out, energy): out = factor * x + y, which may be x or y, and its sum of
- * squares */
-KERNEL(blend) { return BY_REAL(a[0].item, blend); }
+int64_t gw_blend(reals_in x, double factor, reals_in y, reals_out out, double *result) {
+    REQUIRE(y.n == x.n && out.n == x.n);
+    *result = BY_REAL(x.item, blend, x.data, factor, y.data, x.n, out.data);
+    return 0;
+}
 
 #else
 
-static int64_t R(value_range)(const gw_arg *a) {
-    REQUIRE(a[0].n && a[1].item == 8 && a[1].n == 2);
-    const real *x = a[0].data;
+static int64_t R(value_range)(const real *x, size_t n, gw_range *result) {
     real low = REAL_MAX, high = -REAL_MAX;
     bool finite = true;
-    for (size_t at = 0, n = a[0].n; at < n; at += 2 * RUN) {
+    for (size_t at = 0; at < n; at += 2 * RUN) {
         real least, most;
         prefetch(x + at, 8192, 2 * RUN * sizeof(real));
         finite &= R(range)(x + at, MIN(n - at, 2 * RUN), &least, &most);
         low = MIN(low, least);
         high = MAX(high, most);
     }
-    ((double *)a[1].data)[0] = low;
-    ((double *)a[1].data)[1] = high;
-    return finite ? 0 : GW_NOT_FINITE;
+    *result = (gw_range){low, high, finite};
+    return 0;
 }
 
-static int64_t R(amplify)(const gw_arg *a) {
-    const size_t n = a[0].n;
-    REQUIRE(a[2].item == sizeof(real) && a[2].n == n);
-    const real *restrict x = a[0].data, gain = (real)a[1].f;
-    real *restrict out = a[2].data;
+static int64_t R(amplify)(const real *restrict x, size_t n, real gain, real *restrict out) {
     sword most = 0;
     for (size_t at = 0; at < n; at += RUN) {
         prefetch(x + at, 8192, RUN * sizeof(real));
@@ -88,12 +89,9 @@ static int64_t R(amplify)(const gw_arg *a) {
     return most <= R(key)(REAL_MAX) ? 0 : GW_NOT_FINITE;
 }
 
-static int64_t R(moments)(const gw_arg *a) {
-    REQUIRE(a[3].item == 8 && a[3].n == 3 && a[0].n <= UINT32_MAX);
-    const real *x = a[0].data;
-    const double factor = a[1].f, centre = a[2].f;
-    const size_t n = a[0].n;
-    double sums[LANES] = {0}, magnitudes[LANES] = {0}, squares[LANES] = {0}, *out = a[3].data;
+static int64_t R(moments)(const real *x, size_t n, double factor, double centre,
+                          gw_moment_sums *result) {
+    double sums[LANES] = {0}, magnitudes[LANES] = {0}, squares[LANES] = {0};
     uint32_t zeros[LANES] = {0};
     EACH_LANE(n, prefetch(x + from, 8192, LANES * sizeof(real)), {
         double y = (double)x[i] * factor - centre;
@@ -102,20 +100,14 @@ static int64_t R(moments)(const gw_arg *a) {
         squares[lane] += y * y;
         zeros[lane] += x[i] == 0;
     });
-    out[0] = total(sums);
-    out[1] = total(magnitudes);
-    out[2] = total(squares);
-    int64_t count = 0;
-    for (int lane = 0; lane < LANES; lane++) count += zeros[lane];
-    return count;
+    *result = (gw_moment_sums){total(sums), total(magnitudes), total(squares), 0};
+    for (int lane = 0; lane < LANES; lane++) result->zeros += zeros[lane];
+    return 0;
 }
 
-static int64_t R(products)(const gw_arg *a) {
-    REQUIRE(a[1].item == sizeof(real) && a[1].n == a[0].n && a[3].item == 8 && a[3].n == 3);
-    const real *x = a[0].data, *y = a[1].data;
-    const double factor = a[2].f;
-    const size_t n = a[0].n;
-    double crossed[LANES] = {0}, squares[LANES] = {0}, errors[LANES] = {0}, *out = a[3].data;
+static int64_t R(products)(const real *x, const real *y, size_t n, double factor,
+                           gw_product_sums *result) {
+    double crossed[LANES] = {0}, squares[LANES] = {0}, errors[LANES] = {0};
     EACH_LANE(n, (void)0, {
         double u = (double)x[i] * factor;
         double v = (double)y[i] * factor;
@@ -123,28 +115,18 @@ static int64_t R(products)(const gw_arg *a) {
         squares[lane] += v * v;
         errors[lane] += (u - v) * (u - v);
     });
-    out[0] = total(crossed);
-    out[1] = total(squares);
-    out[2] = total(errors);
+    *result = (gw_product_sums){total(crossed), total(squares), total(errors)};
     return 0;
 }
 
-static int64_t R(energy)(const gw_arg *a) {
-    REQUIRE(a[1].item == 8 && a[1].n == 1);
-    const real *x = a[0].data;
+static double R(energy)(const real *x, size_t n) {
     double squares[LANES] = {0};
-    EACH_LANE(a[0].n, prefetch(x + from, 8192, LANES * sizeof(real)),
+    EACH_LANE(n, prefetch(x + from, 8192, LANES * sizeof(real)),
               { squares[lane] += (double)x[i] * (double)x[i]; });
-    *(double *)a[1].data = total(squares);
-    return 0;
+    return total(squares);
 }
 
-static int64_t R(blend)(const gw_arg *a) {
-    const size_t n = a[0].n;
-    REQUIRE(a[2].item == sizeof(real) && a[3].item == sizeof(real) && a[2].n == n && a[3].n == n);
-    REQUIRE(a[4].item == 8 && a[4].n == 1);
-    const real *x = a[0].data, *y = a[2].data, factor = (real)a[1].f;
-    real *out = a[3].data;
+static double R(blend)(const real *x, real factor, const real *y, size_t n, real *out) {
     double squares[LANES] = {0};
     for (size_t at = 0; at < n; at += 256) {
         const size_t run = MIN(n - at, 256);
@@ -154,8 +136,7 @@ static int64_t R(blend)(const gw_arg *a) {
         NO_OVERLAP for (size_t i = at; i < at + run; i++) out[i] = factor * x[i] + y[i];
         EACH_LANE(run, (void)0, { squares[lane] += (double)out[at + i] * (double)out[at + i]; });
     }
-    *(double *)a[4].data = total(squares);
-    return 0;
+    return total(squares);
 }
 
 #endif

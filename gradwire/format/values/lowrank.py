@@ -87,12 +87,12 @@ class LowRankBlock(Block):
         self._apply(-self.scale, values, out, threads)
 
     def _apply(self, scale: Array, onto: Array, out: Array, threads: int) -> None:
-        factors, columns = self._factors(), self.columns
+        (weights, left, right), columns = self._factors(), self.columns
 
         def band(top: int, bottom: int) -> None:
             part = slice(top * columns, bottom * columns)
-            scratch = np.empty((self.rank + 1) // 2 * (columns + 70) + 16, U32)
-            native.lowrank_expand(*factors, scale, top, onto[part], out[part], scratch)
+            scratch = np.empty(native.lowrank_expand_scratch(self.rank, columns), U32)
+            native.lowrank_expand(weights, left, right, scale, top, onto[part], out[part], scratch)
 
         rows = self.count // columns
         if threads == 1 or self.count < _THREAD_FROM:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernels import ieee
+from ..._kernels import ieee, native
 from ...errors import InputError
 from ...format.header import Header
 from ...format.segment import Segment
@@ -30,7 +30,7 @@ from ...tensors.structure import Key, unpack
 from ...threads import thread_count
 from ..message import Composer, checked_seed, keeps_nonfinite
 from ..sinks import MemorySink
-from .residual import Residual, blend, carry, covering, subtract_sent
+from .residual import Residual, carry, covering, subtract_sent
 from .state import EncoderState, Stats, Totals, new_epoch
 
 
@@ -325,7 +325,7 @@ class Encoder:
             left = subtract_sent(x, energy, header, made, context)
         elif context.feedback:
             # The records have been written, so x may change even if they were views of it.
-            left = blend(widen(context.source.values), -1.0, x.values, x.values)
+            left = native.blend(widen(context.source.values), -1.0, x.values, x.values)
         if context.feedback:
             values, positions = x.values, x.positions
             if positions is not None:

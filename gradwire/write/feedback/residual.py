@@ -39,13 +39,6 @@ class Residual(NamedTuple):
             )
 
 
-def blend(x: Array, factor: float, y: Array, out: Array) -> float:
-    """out = factor * x + y, and its sum of squares."""
-    energy = np.empty(1)
-    native.blend(x, factor, y, out, energy)
-    return float(energy[0])
-
-
 def carry(
     source: Source, residual: Residual | None, decay: float, spare: Array | None
 ) -> tuple[Entries, float]:
@@ -62,7 +55,7 @@ def carry(
         given, kept = (_spread(own, values, positions, size) for own, values in both)
     fits = spare is not None and spare.shape == given.shape and spare.dtype == given.dtype
     x = spare if fits and spare is not None else np.empty_like(given)
-    energy = blend(kept, factor, given, x)
+    energy = native.blend(kept, factor, given, x)
     if not math.isfinite(energy):
         # The sum of finite values saturates; a value that came non-finite stays as it came.
         native.clamp(x)
@@ -109,7 +102,7 @@ def subtract_sent(
     canvas.finish()
     decoded = widen(decoded if x.positions is None else decoded[x.positions])
     out = x.values if context.feedback else decoded
-    left = blend(decoded, -1.0, x.values, out)
+    left = native.blend(decoded, -1.0, x.values, out)
     if not math.isfinite(left):
         native.clamp(out)
     return left
