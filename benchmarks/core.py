@@ -11,7 +11,7 @@ from benchmarks.peers import Baseline, Peer, TopkLimit, ZipNN, measure
 from benchmarks.report import Gradwire, Row, Tensors, encode, speedup
 from gradwire.format.coders.streams import read_stream, write_stream
 from gradwire.format.wire.fields import Cursor
-from gradwire.methods.stage import SEGMENT_VALUES
+from gradwire.methods.plan import SEGMENT_VALUES
 
 
 def against(peer: Peer, tensors: Tensors, ours: Callable[[], object], rounds: int = 3) -> float:

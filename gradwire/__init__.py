@@ -30,12 +30,10 @@ from .read.reader import Reader, load
 from .tensors.sparse import Sparse
 
 if TYPE_CHECKING:
-    from .methods.catalog import catalog
-    from .methods.codec import Codec
+    from .methods.catalog import catalog, register_method
     from .methods.context import Context
-    from .methods.registry import register_method
     from .methods.rules import CodecLike, Rule, codec_for, match_rules
-    from .methods.stage import Quantizer, Selector
+    from .methods.stage import Codec, Quantizer, Selector
     from .read.accumulator import Accumulator
     from .read.inspection import Field, LayerInfo, MessageInfo, TensorInfo, annotate, inspect
     from .read.salvage.recover import salvage
@@ -54,12 +52,10 @@ _LATER = {
     "write.feedback.state": ("Stats", "Totals"),
     "write.encode": ("encode",),
     "read.inspection": ("Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"),
-    "methods.catalog": ("catalog",),
-    "methods.codec": ("Codec",),
+    "methods.catalog": ("catalog", "register_method"),
     "methods.context": ("Context",),
-    "methods.registry": ("register_method",),
     "methods.rules": ("CodecLike", "Rule", "codec_for", "match_rules"),
-    "methods.stage": ("Quantizer", "Selector"),
+    "methods.stage": ("Codec", "Quantizer", "Selector"),
     "read.salvage.result": ("LostBytes", "LostTensors", "PartialTensor", "Salvaged"),
     "read.salvage.recover": ("salvage",),
     "write.writer": ("Writer", "save"),

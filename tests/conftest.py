@@ -30,12 +30,12 @@ def torch():
 def registries():
     """Forgets the coders and methods that a test registers."""
     from gradwire.format.coders.registry import _coders
-    from gradwire.methods.parsing import parse
     from gradwire.methods.registry import METHODS
+    from gradwire.methods.stage import parse_codec
 
     saved = [(registry, dict(registry)) for registry in (_coders, METHODS)]
     yield SimpleNamespace(coders=_coders)
     for registry, entries in saved:
         registry.clear()
         registry.update(entries)
-    parse.cache_clear()
+    parse_codec.cache_clear()

@@ -5,6 +5,7 @@ only the gaps that it leaves are zeroed. A lone `add` layer is narrowed a segmen
 needs no sum of the tensor's size.
 """
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,6 @@ from ..threads import Pipeline
 from .header import ADD, OFFSET, Header
 from .indices.listed import Delta
 from .segment import Segment
-from .values import LowRankBlock, RawBlock
 
 # Handing a smaller segment to another thread costs more than decoding it.
 _THREAD_FROM = 1 << 14
@@ -30,8 +30,12 @@ def put(values: Array, positions: Array, out: Array) -> None:
         native.scatter(values, positions, out)
 
 
-class Canvas:
-    """`out` is flat, and holds anything unless `zeroed`. It may be `base` itself."""
+class TensorBuilder:
+    """Applies one tensor's segments, in order, to flat memory.
+
+    `out` holds anything unless `zeroed`, and may be `base` itself. With `onto`, the layers are
+    added to what it holds, which needs `add` layers alone, no transform, and the working type.
+    """
 
     def __init__(
         self,
@@ -40,13 +44,15 @@ class Canvas:
         base: Array | None = None,
         zeroed: bool = False,
         threads: int = 1,
+        onto: bool = False,
     ) -> None:
         self._header, self._out, self._base, self._threads = header, out, base, threads
         self._pipeline = Pipeline(threads) if threads > 1 and out.size > _THREAD_FROM else None
         self._layer = self._first_layer = -1
+        self._onto = onto
         self._adds = adds = header.kinds.count(ADD)
         # Values from this position on are not yet defined.
-        self._filled = out.size if zeroed else 0
+        self._filled = out.size if zeroed or onto else 0
         self._sum: Array | None = None
         if adds > 1 or (adds and (header.transform or base is not None)):
             self._sum = out
@@ -56,28 +62,39 @@ class Canvas:
             out[:] = base
             self._filled = out.size
 
-    def paint(self, segment: Segment) -> None:
+    def apply(self, segment: Segment) -> None:
         if segment.layer != self._layer:
             if self._layer >= 0:
                 self._close_layer()
-            else:
+            elif not self._onto:
                 self._first_layer = segment.layer
             if self._sum is not None and segment.layer >= self._adds:
-                self._settle()
+                self._finish_sum()
             self._layer = segment.layer
         undefined = self._filled
         self._filled = max(undefined, segment.start + segment.span)
         if self._pipeline and segment.block.count >= _THREAD_FROM and segment.span < self._out.size:
-            self._pipeline.start(partial(self._apply, segment, undefined))
+            self._pipeline.start(partial(self._write, segment, undefined))
             if self._pipeline.full():
                 self._pipeline.next()
         else:
-            self._apply(segment, undefined)
+            self._write(segment, undefined)
+
+    def build(self, segments: Iterable[Segment]) -> Array:
+        """Applies all the segments, and finishes."""
+        try:
+            for segment in segments:
+                self.apply(segment)
+            self.finish()
+        except BaseException:
+            self.abandon()
+            raise
+        return self._out
 
     def finish(self) -> None:
         self._close_layer()
         if self._sum is not None:
-            self._settle()
+            self._finish_sum()
 
     def wait(self) -> None:
         """Lets the threads finish the segments given so far, and raises what they found."""
@@ -96,7 +113,7 @@ class Canvas:
             (self._out if self._sum is None else self._sum)[self._filled :] = 0
             self._filled = self._out.size
 
-    def _apply(self, segment: Segment, undefined: int) -> None:
+    def _write(self, segment: Segment, undefined: int) -> None:
         fresh = segment.layer == self._first_layer
         target = self._out if self._sum is None else self._sum
         start, end = segment.start, segment.start + segment.span
@@ -104,20 +121,12 @@ class Canvas:
             positions = segment.positions.array() if segment.positions else None
             if undefined < (start if positions is None else end):
                 target[undefined : start if positions is None else end] = 0
-            block, dtype, kind = (
-                segment.block,
-                self._header.dtype,
-                self._header.kinds[segment.layer],
-            )
-            if kind != ADD:
-                assert isinstance(block, RawBlock)
-                if kind == OFFSET:
-                    _offset(
-                        block.elements(),
-                        slice(start, end) if positions is None else positions,
-                        target,
-                    )
-                elif positions is None:
+            block, dtype = segment.block, self._header.dtype
+            if (kind := self._header.kinds[segment.layer]) == OFFSET:
+                where = slice(start, end) if positions is None else positions
+                _offset(block.elements(), where, target)
+            elif kind != ADD:
+                if positions is None:
                     block.elements(target[start:end])
                 else:
                     put(block.elements(), positions, target)
@@ -127,9 +136,8 @@ class Canvas:
                     native.narrow(values, dtype.id, target[start:end])
                 else:
                     put(narrow(values, dtype), positions, target)
-            elif isinstance(block, LowRankBlock) and segment.span == target.size:
-                # A whole layer is not given to the pipeline, so its rows can be.
-                block.expand(target, not fresh, self._threads)
+            elif block.is_factored and segment.span == target.size:
+                block.expand_in_threads(target, not fresh, self._threads)
             elif positions is None:
                 block.expand(target[start:end], not fresh)
             else:
@@ -139,7 +147,7 @@ class Canvas:
         except DecodeError as error:
             raise error.at(None, segment.offset) from error.__cause__
 
-    def _settle(self) -> None:
+    def _finish_sum(self) -> None:
         """Turns the sum into elements."""
         self._close_layer()
         header, sum, out = self._header, self._sum, self._out
@@ -170,7 +178,14 @@ def _offset(codes: Array, where: slice | Array, out: Array) -> None:
     out.view(UNSIGNED[out.itemsize])[where] += (codes >> 1) ^ -(codes & 1)
 
 
-def paint_entries(header: Header, segments: list[Segment], threads: int = 1) -> tuple[Array, Array]:
+def build_dense(
+    header: Header, segments: Iterable[Segment], base: Array | None = None, threads: int = 1
+) -> Array:
+    out = np.empty(header.size, header.dtype.numpy)
+    return TensorBuilder(header, out, base, threads=threads).build(segments)
+
+
+def build_entries(header: Header, segments: list[Segment], threads: int = 1) -> tuple[Array, Array]:
     """The positions and values of a sparse tensor, in memory that follows only their number."""
     found = []
     for segment in segments:
@@ -190,21 +205,14 @@ def paint_entries(header: Header, segments: list[Segment], threads: int = 1) -> 
     if layered:
         positions = np.unique(positions)
     # The entries make a small tensor of their own, with the same layers.
+    moved, at = [], 0
+    for segment, own in zip(segments, found, strict=True):
+        places, span = None, own.size
+        if layered:
+            known = np.searchsorted(positions, own)
+            at, span = int(known[0]), int(known[-1] - known[0]) + 1
+            places = Delta(at, span, own.size, known)
+        moved.append(Segment(segment.layer, at, span, places, segment.block, offset=segment.offset))
+        at += span
     values = np.empty(positions.size, header.dtype.numpy)
-    canvas = Canvas(header, values, threads=threads)
-    try:
-        at = 0
-        for segment, own in zip(segments, found, strict=True):
-            places, span = None, own.size
-            if layered:
-                known = np.searchsorted(positions, own)
-                at, span = int(known[0]), int(known[-1] - known[0]) + 1
-                places = Delta(at, span, own.size, known)
-            moved = Segment(segment.layer, at, span, places, segment.block)
-            moved.offset = segment.offset
-            canvas.paint(moved)
-            at += span
-        canvas.finish()
-    finally:
-        canvas.abandon()
-    return positions, values
+    return positions, TensorBuilder(header, values, threads=threads).build(moved)

@@ -9,11 +9,11 @@ from ..errors import InputError
 from ..format.transforms import as_matrix
 from ..tensors.dtypes import F32, F64, Array, widen
 from ..tensors.statistics import require_finite
-from .budget.coded import layer_of
 from .budget.effort import EFFORTS
 from .budget.factors import factor_segments, most_directions
+from .budget.state import WarmStart
 from .budget.tensor import analyse, magnitude, matrix_shape
-from .context import Plan
+from .plan import Plan
 from .prepared import Prepared
 from .stage import Layered
 
@@ -61,19 +61,23 @@ class LowRank(Layered):
             return prepared.plan([], sparse=True)
         width = min(self.rank + _OVERSAMPLING, *shape)
         matrix, passes = values.reshape(shape), 2 + 2 * self.effort
-        subspace = analyse(prepared, matrix, unit, energy, width, passes)
+        warm, threads = WarmStart.of(prepared.state), context.threads
+        subspace = analyse(matrix, unit, energy, width, passes, warm.basis, threads)
         found = subspace.strengths
         if found.size < width and float(found @ found) < _SEEN * energy:
             # The iteration starts from fixed signs, and some rows cancel under those.
-            context.warm["basis"] = _strongest_lines(matrix, unit, width)
-            subspace = analyse(prepared, matrix, unit, energy, width, passes)
+            basis = _strongest_lines(matrix, unit, width)
+            subspace = analyse(matrix, unit, energy, width, passes, basis, threads)
         strengths = subspace.strengths[: self.rank]
         held = float(strengths @ strengths)
         missed = min(max(energy - held, energy * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE)
         step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
-        segments = factor_segments(subspace, strengths.size, step, unit, context)
+        segments = [
+            one for _, one in factor_segments(subspace, strengths.size, step, unit, context)
+        ]
         # Only values near the ends of the working type's range leave no scale for the factors.
-        return prepared.plan([layer_of(segments)], sparse=False) if segments else prepared.exact()
+        plan = prepared.plan([segments], sparse=False) if segments else prepared.exact()
+        return plan._replace(state=WarmStart(subspace.basis, warm.forecast))
 
 
 def _strongest_lines(matrix: Array, unit: float, count: int) -> Array:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from functools import lru_cache
+from collections.abc import Iterator
+from typing import Any
 
 from ..errors import CodecError, quoted
-from .codec import Codec
+from .options import options_of
 from .registry import METHODS, PRESETS
 from .spelling import unknown
-from .stage import options_of
 
 _STAGE = re.compile(r"([a-z_][a-z0-9_]*)(?:\(([^()]*)\))?(?:\+(?=.)|\Z)")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
@@ -17,13 +17,13 @@ _WORDS = {"true": True, "false": False, "inf": float("inf")}
 _LONGEST = 1024
 
 
-@lru_cache(maxsize=256)
-def parse(text: str) -> Codec:
+def parse_stages(text: str) -> Iterator[Any]:
+    """Each method in turn; or, for `index(...)` and `coder(...)`, a dict of that one choice."""
     if len(text) > _LONGEST:
         raise CodecError(f"a codec string has at most {_LONGEST} characters")
     if split := re.search(r"[0-9.]\s+[0-9.]", text):
         raise CodecError(f"a number in {quoted(text)} has a space in it, at {split.group()!r}")
-    squeezed, at, codec = "".join(text.lower().split()), 0, Codec()
+    squeezed, at = "".join(text.lower().split()), 0
     while at < len(squeezed) or not at:
         match = _STAGE.match(squeezed, at)
         if not match:
@@ -31,19 +31,16 @@ def parse(text: str) -> Codec:
                 f"cannot read the codec {quoted(text)} from {quoted(squeezed[at:])} on: expected "
                 "stages such as topk(ratio=0.01), joined by +"
             )
-        codec, at = codec + _stage(match[1], match[2] or ""), match.end()
-    return codec
-
-
-def _stage(name: str, arguments: str) -> Codec:
-    if name == "index":
-        return Codec(index=arguments)
-    if name == "coder":
-        return Codec(coder=arguments)
-    if name in PRESETS:
-        if arguments:
+        name, arguments, at = match[1], match[2] or "", match.end()
+        if name not in PRESETS:
+            yield {name: arguments} if name in ("index", "coder") else _method(name, arguments)
+        elif arguments:
             raise CodecError(f"the preset {name} takes no options; it stands for {PRESETS[name]}")
-        return parse(PRESETS[name])
+        else:
+            yield from parse_stages(PRESETS[name])
+
+
+def _method(name: str, arguments: str) -> object:
     if name not in METHODS:
         raise unknown("method", name, [*METHODS, *PRESETS, "index", "coder"])
     method = METHODS[name]
@@ -63,7 +60,7 @@ def _stage(name: str, arguments: str) -> Codec:
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and field.name not in options:
             raise CodecError(f"{name} needs {field.name}=")
-    return Codec.of(method(**options))
+    return method(**options)
 
 
 def _value(text: str) -> object:

@@ -1,19 +1,20 @@
 """One tensor through a codec's transform, selector and quantizer."""
 
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..format.transforms import StoredTransform
 from ..format.values import Block
-from ..tensors.dtypes import Array, widen
+from ..tensors.dtypes import Array, narrow, widen
 from ..tensors.statistics import products, safe_unit
-from .codec import Codec
-from .context import Entries, Plan
-from .exact import Lossless, Raw
-from .layout import cut
-from .prepared import Layer, Prepared
-from .stage import Quantizer, Rounder, Transform
+from .context import Context
+from .entries import Entries
+from .plan import Layer, Plan, Rounding
+from .prepared import Prepared
+from .quantizers.lossless import Raw
+from .segments import cut
+from .stage import Codec, Quantizer, Transform
 
 # A transform's sums reach at most this many times the largest value, there and back.
 _HEADROOM = 2.0**32
@@ -31,20 +32,18 @@ def plan_stages(codec: Codec, prepared: Prepared) -> Plan:
         entries = prepared.without_patched()
     quantizer = codec.quantizer or _RAW
     assert isinstance(quantizer, Quantizer)
-    if (
-        isinstance(quantizer, Lossless)
-        and codec.selector
-        and not transform
-        and context.base is None
-    ):
-        entries = quantizer.narrowed(entries, context)
+    as_elements = quantizer.is_exact and codec.selector and not transform and prepared.base is None
+    if as_elements and entries.values.dtype != context.dtype.numpy:
+        # The decoder would narrow them anyway, so the extra bits need not travel.
+        values = narrow(widen(entries.values), context.dtype)
+        entries = Entries(values, entries.positions, entries.draws)
     layers: list[Layer] = []
     sparse = entries.positions is not None
-    for own, rounder in quantizer.layers(entries, context) if entries.values.size else ():
+    for own, rounding in quantizer.layers(entries, context) if entries.values.size else ():
         if context.feedback and quantizer.overshoots:
-            rounder = partial(_least_squares, rounder)
+            rounding = LeastSquares(rounding)
         if own.values.size:
-            layers.append(cut(len(layers), own, rounder, context, quantizer.segment_values))
+            layers.append(cut(len(layers), own, rounding, context, quantizer.segment_values))
             sparse = own.positions is not None
     return prepared.plan(layers, sparse, transform)
 
@@ -59,11 +58,15 @@ def _transformed(stage: Transform, prepared: Prepared) -> tuple[Entries, StoredT
     return Entries(coefficients), stage.stored(context)
 
 
-def _least_squares(rounder: Rounder, values: Array, start: int) -> Block:
-    """Scales a block to lie nearest its input, so that its error is at most that input."""
-    block, wide = rounder(values, start), widen(values)
-    rounded = block.values(wide.dtype)
-    crossed, squares, _ = products(wide, rounded, safe_unit(rounded))
-    if squares:
-        block.scale_by(crossed / squares)
-    return block
+class LeastSquares(NamedTuple):
+    """A rounding whose blocks are scaled to lie nearest their input, so no error exceeds that."""
+
+    rounding: Rounding
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        block, wide = self.rounding.round(values, offset, context), widen(values)
+        rounded = block.values(wide.dtype)
+        crossed, squares, _ = products(wide, rounded, safe_unit(rounded))
+        if squares:
+            block.scale_by(crossed / squares)
+        return block

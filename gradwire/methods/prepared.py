@@ -1,48 +1,54 @@
 """What a lossy method is given: the values to approximate, apart from those that travel exactly."""
 
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..errors import NonFiniteError
 from ..format.header import ADD, REPLACE, Header
-from ..format.segment import Segment
 from ..format.transforms import StoredTransform
-from ..format.values import RawBlock
 from ..tensors.arrays import Source
 from ..tensors.dtypes import Array, narrow, widen
 from ..tensors.statistics import require_finite
-from .context import Context, Entries, Plan
+from .context import Context
+from .entries import Entries
 from .exact import plan_exact
-from .layout import cut
-from .stage import SEGMENT_VALUES
-
-Layer = list[Callable[[], Segment]]
+from .plan import Layer, MethodState, NoRounding, Plan
+from .segments import cut
 
 
 class Prepared:
-    """`entries` are the tensor's values, less the base; or `carried`, which are those plus a
-    residual. Any that arithmetic cannot carry are zero there, and go in `patch` as they are."""
+    """A tensor that is ready for a lossy method.
 
-    __slots__ = ("context", "entries", "patch", "patched", "tied")
+    `entries` are its values, less the `base`; or `with_residual`, if an `Encoder` has added one.
+    Any that are not finite are zero there, and go in `patch` as they are. `state` is what the
+    method left for this tensor in the last message.
+    """
 
-    def __init__(self, context: Context, carried: Entries | None = None) -> None:
-        source = context.source
-        self.context = context
-        self.entries = carried or Entries(source.values, source.positions)
+    __slots__ = ("base", "context", "entries", "patch", "patched", "source", "state", "tied")
+
+    def __init__(
+        self,
+        context: Context,
+        source: Source,
+        base: Array | None,
+        with_residual: Entries | None,
+        state: MethodState | None,
+    ) -> None:
+        self.context, self.source, self.base, self.state = context, source, base, state
+        self.entries = with_residual or Entries(source.values, source.positions)
         # The array's further names under the same budget. Each repeats its segments.
         self.tied: list[Context] = []
         self.patch: Entries | None = None
         # Where the patch lies among the entries.
         self.patched: Array | None = None
-        if not context.dtype.is_float or (context.base is None and not context.keep):
+        if not context.dtype.is_float or (self.base is None and not context.keep_nonfinite):
             return
-        if context.base is not None:
-            if not context.keep:
+        if self.base is not None:
+            if not context.keep_nonfinite:
                 require_finite(source.values)
             with np.errstate(all="ignore"):
-                self.entries = Entries(widen(source.dense()) - widen(context.base))
+                self.entries = Entries(widen(source.dense()) - widen(self.base))
         try:
             require_finite(self.entries.values)
         except NonFiniteError:
@@ -53,7 +59,7 @@ class Prepared:
         return 1 + len(self.tied)
 
     def _set_aside(self) -> None:
-        source, values = self.context.source, widen(self.entries.values).copy()
+        source, values = self.source, widen(self.entries.values).copy()
         self.patched = np.flatnonzero(~np.isfinite(values))
         positions = self.entries.subset(self.patched).positions
         assert positions is not None
@@ -76,8 +82,8 @@ class Prepared:
     def elements(self) -> Array:
         """For each entry, the element that an exact method would send."""
         context = self.context
-        if context.base is not None:
-            return context.source.dense()
+        if self.base is not None:
+            return self.source.dense()
         if self.entries.values.dtype == context.dtype.numpy and self.patch is None:
             return self.entries.values
         elements = narrow(widen(self.entries.values), context.dtype).copy()
@@ -86,24 +92,20 @@ class Prepared:
         return elements
 
     def exact(self) -> Plan:
-        context = copy(self.context)
-        if context.dtype.is_float and context.base is None:
-            context.source = Source(
-                context.dtype, context.shape, self.elements(), self.entries.positions
-            )
-        return plan_exact(context)
+        context, source = self.context, self.source
+        if context.dtype.is_float and self.base is None:
+            source = Source(context.dtype, context.shape, self.elements(), self.entries.positions)
+        return plan_exact(context, source, self.base)
 
     def plan(
-        self, layers: list[Layer], sparse: bool, transform: StoredTransform | None = None
+        self, layers: Sequence[Layer], sparse: bool, transform: StoredTransform | None = None
     ) -> Plan:
         """From `add` layers, none of them empty. `sparse` says that none has a dense segment."""
         context, kinds = self.context, (ADD,) * len(layers)
-        makers = [maker for layer in layers for maker in layer]
+        segments = [segment for layer in layers for segment in layer]
         if self.patch:
-            makers += cut(
-                len(kinds), self.patch, lambda x, _: RawBlock(x, True), context, SEGMENT_VALUES
-            )
+            segments += cut(len(kinds), self.patch, NoRounding(), context)
             kinds += (REPLACE,)
-        transform, based = transform if layers else None, context.base is not None
+        transform, based = transform if layers else None, self.base is not None
         sparse = sparse and not based and not transform
-        return Plan(Header(context.dtype, context.shape, kinds, sparse, based, transform), makers)
+        return Plan(Header(context.dtype, context.shape, kinds, sparse, based, transform), segments)

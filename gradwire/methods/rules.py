@@ -9,9 +9,8 @@ import numpy as np
 
 from ..errors import CodecError, quoted, warn_caller
 from ..tensors.structure import Key
-from .codec import Codec
 from .schedules import HOW_TO_CHOOSE, check_rule
-from .stage import Layered, Stage
+from .stage import Codec, Stage
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,6 @@ OneCodec: TypeAlias = str | Codec | Stage | Rule
 CodecLike: TypeAlias = (
     OneCodec | Mapping[str, OneCodec] | Callable[[str, tuple[int, ...], np.dtype[Any]], OneCodec]
 )
-
-
-def spans(codec: Codec) -> bool:
-    return isinstance(codec.quantizer, Layered) and codec.quantizer.spans
 
 
 def _as_rule(given: Any, group: str | None = None) -> Rule:
@@ -71,7 +66,7 @@ class Rules:
         for codec in known:
             check(codec)
         # Whether some tensors may have to be planned together.
-        self.may_span = bool(self._function) or any(map(spans, known))
+        self.may_span = bool(self._function) or any(codec.spans_tensors for codec in known)
 
     def find(self, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rule:
         if self.only:

@@ -17,7 +17,6 @@ import numpy as np
 from .._kernels import NOTHING, ieee, native
 from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor
-from ..format.values import LowRankBlock
 from ..format.values.block import saturated
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
@@ -45,7 +44,7 @@ class _Sum:
 
 
 def _spread_over_entries(tensor: StoredTensor) -> bool:
-    low_rank = any(isinstance(segment.block, LowRankBlock) for segment in tensor.segments)
+    low_rank = any(segment.block.is_factored for segment in tensor.segments)
     return low_rank or tensor.header.transform is not None
 
 

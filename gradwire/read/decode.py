@@ -10,7 +10,6 @@ from ..errors import DecodeError, InputError
 from ..format.base import Base, base_elements, check_digest
 from ..format.header import ADD
 from ..format.parser import Counting, Parser, StoredTensor, open_message
-from ..format.values import RawBlock
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import out_of_memory
 from ..tensors.dtypes import Buffer
@@ -93,7 +92,7 @@ def check_values(tensor: StoredTensor) -> None:
                 segment.positions.array()
             if header.kinds[segment.layer] == ADD:
                 segment.block.check(header.dtype.working)
-            elif isinstance(segment.block, RawBlock):
+            else:
                 segment.block.elements()
         except (DecodeError, MemoryError) as error:
             if isinstance(error, DecodeError):

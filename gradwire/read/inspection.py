@@ -8,7 +8,6 @@ from ..format.coders.stored import Stored
 from ..format.header import KIND_NAMES
 from ..format.parser import Parser, StoredTensor, open_message
 from ..format.segment import Segment
-from ..format.values import LowRankBlock
 from ..format.wire.fields import Cursor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
@@ -68,7 +67,7 @@ class MessageInfo:
 def _describe_layer(kind: int, segments: list[Segment]) -> LayerInfo:
     streams = [stream for segment in segments for stream in segment.block.streams()]
     streams += [s.positions.stream for s in segments if s.positions and s.positions.stream]
-    ranks = [s.block.rank for s in segments if isinstance(s.block, LowRankBlock)]
+    ranks = [s.block.rank for s in segments if s.block.rank]
     return LayerInfo(
         kind=KIND_NAMES[kind],
         segments=len(segments),

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import DecodeError
 from ..format.base import Base, base_elements
-from ..format.builder import Canvas, paint_entries
+from ..format.builder import TensorBuilder, build_entries
 from ..format.parser import StoredTensor
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Array
@@ -20,7 +20,7 @@ _NUMPY_MAX_RANK = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 class TensorDecoder:
     """One tensor under construction. `advance` uses up the segments that have been read so far."""
 
-    __slots__ = ("_canvas", "_tensor", "_threads", "elements")
+    __slots__ = ("_builder", "_tensor", "_threads", "elements")
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class TensorDecoder:
         memory: Array | None = None,
     ) -> None:
         self._tensor, self._threads = tensor, threads
-        self._canvas: Canvas | None = None
+        self._builder: TensorBuilder | None = None
         header = tensor.header
         if header.sparse and not dense:
             return
@@ -48,37 +48,37 @@ class TensorDecoder:
                 under = under.copy()
             if memory is None:
                 memory = (np.zeros if zeroed else np.empty)(header.size, header.dtype.numpy)
-            self._canvas = Canvas(header, memory, under, zeroed, threads)
+            self._builder = TensorBuilder(header, memory, under, zeroed, threads)
         except MemoryError:
             raise out_of_memory().at(tensor.key, tensor.offset) from None
         self.elements = memory
 
     def advance(self, last: bool = False) -> None:
-        canvas, tensor = self._canvas, self._tensor
-        if canvas is None:
+        builder, tensor = self._builder, self._tensor
+        if builder is None:
             return
         try:
             for segment in tensor.segments:
-                canvas.paint(segment)
+                builder.apply(segment)
             tensor.segments.clear()
             if last:
-                canvas.finish()
+                builder.finish()
         except BaseException as error:
-            canvas.abandon()
+            builder.abandon()
             raise located(error, tensor) from error.__cause__
 
     def wait(self) -> None:
         """Afterwards no thread is at work on the tensor, so it can be copied."""
-        if self._canvas:
-            self._canvas.wait()
+        if self._builder:
+            self._builder.wait()
 
     def finish(self, convert: Converter) -> Any:
         header = self._tensor.header
-        if self._canvas:
+        if self._builder:
             self.advance(last=True)
             return convert(self.elements.reshape(header.shape))
         try:
-            positions, values = paint_entries(header, self._tensor.segments, self._threads)
+            positions, values = build_entries(header, self._tensor.segments, self._threads)
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
         return Sparse(convert(positions), convert(values), header.shape)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..methods.rules import CodecLike, Rules
 from ..tensors.structure import unpack
-from .message import Composer
+from .message import MessageWriter
 from .sinks import MemorySink
 
 
@@ -29,7 +29,7 @@ def encode(
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    composer = Composer(
+    message = MessageWriter(
         structure,
         metadata=metadata,
         seed=seed,
@@ -39,5 +39,5 @@ def encode(
         version=version,
     )
     out = MemorySink()
-    composer.write_all(out.write, items, rules)
+    message.write_all(out.write, items, rules)
     return out.finish()

@@ -9,10 +9,9 @@ import numpy as np
 
 from ..format.base import Base
 from ..format.wire.records import crc32c
-from ..methods.codec import Codec
-from ..methods.context import Context
+from ..methods.stage import Codec
 from ..tensors.arrays import Source
-from ..tensors.dtypes import U8
+from ..tensors.dtypes import U8, Array
 from ..tensors.frameworks import is_torch
 from ..tensors.sparse import Sparse
 from ..tensors.structure import Key
@@ -28,29 +27,31 @@ class Ties:
         self.lazy, self._base = not isinstance(items, _IN_MEMORY), base
         self._seen: dict[Hashable, list[tuple[Key, Codec, list[weakref.ref[Any]]]]] = {}
 
-    def first_name(self, tensor: Any, context: Context, codec: Codec) -> Key:
+    def first_name(
+        self, key: Key, tensor: Any, source: Source, base: Array | None, codec: Codec
+    ) -> Key:
         """The first name under which this array came, with this codec and an equal base."""
-        source, parts, owners = context.source, _parts(tensor), []
+        parts, owners = _parts(tensor), []
         place: Hashable = (source.dtype, source.shape, *map(_address, parts))
         if self.lazy:
             # A lazy mapping may free a tensor, and put the next at its address or in its buffer.
             owners = [owner for part in parts if (owner := _owner(part))]
             if len(owners) < len(parts):
-                return context.name
+                return key
             place = place, checksums(source)
         earlier = self._seen.setdefault(place, [])
         for name, its_codec, its_owners in earlier:
             alive = all(owner() is not None for owner in its_owners)
-            if alive and its_codec == codec and self._same_base(name, context):
+            if alive and its_codec == codec and self._same_base(name, source, base):
                 return name
-        earlier.append((context.name, codec, owners))
-        return context.name
+        earlier.append((key, codec, owners))
+        return key
 
-    def _same_base(self, name: Key, context: Context) -> bool:
-        if self._base is None or context.base is None:
+    def _same_base(self, name: Key, source: Source, base: Array | None) -> bool:
+        if self._base is None or base is None:
             return True
-        found = self._base.find(name, context.dtype, context.shape)
-        return not isinstance(found, str) and np.array_equal(found.view(U8), context.base.view(U8))
+        found = self._base.find(name, source.dtype, source.shape)
+        return np.array_equal(found.view(U8), base.view(U8))
 
 
 def _parts(tensor: Any) -> tuple[Any, ...]:

@@ -6,16 +6,15 @@ from typing import Any, NoReturn, Self
 
 from .._kernels import ieee
 from ..errors import CodecError, InputError
-from ..methods.budget import Budget
-from ..methods.codec import Codec
 from ..methods.rules import CodecLike, Rules
+from ..methods.stage import Codec
 from ..tensors.structure import MAPPING, SINGLE, STRUCTURES, Key, name_bytes, unpack
-from .message import Composer
+from .message import MessageWriter
 from .sinks import open_sink
 
 
 def _one_at_a_time(codec: Codec) -> None:
-    if isinstance(codec.quantizer, Budget) and codec.quantizer.bytes is not None:
+    if codec.total_bytes is not None:
         raise CodecError(
             "a Writer cannot share budget(bytes=) among tensors that it has not seen: "
             "use bits= or error=, or save()"
@@ -51,7 +50,7 @@ class Writer:
             raise InputError(f"structure must be one of {', '.join(STRUCTURES)}, not {structure!r}")
         self._structure = STRUCTURES.index(structure)
         self._rules = Rules(codec, _one_at_a_time)
-        self._composer = Composer(
+        self._message = MessageWriter(
             self._structure,
             metadata=metadata,
             seed=seed,
@@ -64,7 +63,7 @@ class Writer:
         self._sink = open_sink(target)
         self._state, self._broken = "open", False
         self._lock, self._writing = threading.RLock(), False
-        self._guarded(lambda: self._composer.start(self._sink.write))
+        self._guarded(lambda: self._message.start(self._sink.write))
 
     def write(self, name: str | None, tensor: Any, codec: CodecLike | None = None) -> None:
         """`name` is None outside a mapping. `codec` replaces the writer's for this tensor."""
@@ -96,7 +95,7 @@ class Writer:
                     raise InputError("a message of one tensor was given none")
                 # Until it is closed, so that a second try cannot end the message twice.
                 self._state, self._broken = "abandoned", True
-                self._guarded(self._rules.warn_unused, self._composer.end, self._sink.commit)
+                self._guarded(self._rules.warn_unused, self._message.end, self._sink.commit)
                 self._state = "closed"
 
     def abandon(self) -> None:
@@ -122,7 +121,7 @@ class Writer:
     def _write(
         self, name: str | None, tensor: Any, codec: CodecLike | None, begun: list[Key]
     ) -> None:
-        key: Key = self._composer.count
+        key: Key = self._message.count
         if self._structure == MAPPING:
             key = name_bytes(name).decode()
         elif name is not None or (self._structure == SINGLE and key):
@@ -130,10 +129,10 @@ class Writer:
         if key in self._names:
             raise InputError("a tensor of this name was written already").at(key)
         rules = self._rules if codec is None else Rules(codec, _one_at_a_time)
-        ((context, plan),) = self._composer.plans([(key, tensor)], rules)
-        records = list(self._composer.records(context, plan))
+        ((job, plan),) = self._message.plans([(key, tensor)], rules)
+        records = list(self._message.records(job.context, plan))
         begun.append(key)
-        self._guarded(lambda: self._composer.add(records), self._sink.flush)
+        self._guarded(lambda: self._message.add(records), self._sink.flush)
         self._names.add(key)
 
     def _guarded(self, *steps: Callable[[], object]) -> None:
@@ -173,7 +172,7 @@ def save(
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    composer = Composer(
+    message = MessageWriter(
         structure,
         metadata=metadata,
         seed=seed,
@@ -184,7 +183,7 @@ def save(
     )
     sink = open_sink(target)
     try:
-        size = composer.write_all(sink.write, items, rules)
+        size = message.write_all(sink.write, items, rules)
         sink.commit()
     except BaseException:
         sink.abandon()

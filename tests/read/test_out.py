@@ -11,7 +11,7 @@ from samples import BF16, DTYPES, F32, any_bits, assert_same, each, normal
 
 import gradwire as gw
 from gradwire.format.base import Base
-from gradwire.format.framing import start_message, tensor_records
+from gradwire.format.framing import start_message, tensor_record
 from gradwire.format.header import Header
 from gradwire.format.wire.records import Preamble
 from gradwire.tensors.dtypes import BY_NAME
@@ -243,7 +243,7 @@ def test_out_may_hold_the_base_of_another_name():
     chain = start_message(stream.write, Preamble(1, MAPPING), None, Base(base).digest)
     for number, name in enumerate(base):
         header = Header(BY_NAME["float32"], (50,), (), based=name == "b")
-        chain.add(*tensor_records(header, number, name.encode(), [], "none", 1))
+        chain.add(tensor_record(header, number, name.encode()))
     chain.end(2)
     expected = {"a": np.zeros(50, F32), "b": base["b"].copy()}
     out = {"a": base["b"], "b": base["a"]}

@@ -9,7 +9,7 @@ from ..coders.stored import Stored
 class Positions:
     """`count` ascending positions from `start` to below `start + span`."""
 
-    __slots__ = ("count", "known", "span", "start", "stream", "written")
+    __slots__ = ("count", "known", "span", "start", "stream")
     id: ClassVar[int]
     name: ClassVar[str]
     # The widest range that one segment can cover.
@@ -25,8 +25,6 @@ class Positions:
     ) -> None:
         self.start, self.span, self.count = start, span, count
         self.known, self.stream = known, stream
-        # Kept by an encoder that wrote several encodings to find the smallest.
-        self.written: list[Buffer] | None = None
 
     def array(self) -> Array:
         """As int64. Decoded afresh each time, so that a parsed message stays small."""

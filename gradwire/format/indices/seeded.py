@@ -14,9 +14,11 @@ class Seeded(Positions):
     __slots__ = ("seed",)
     id, name, max_span = 5, "seeded", MAX_SPAN
 
-    def __init__(self, start: int, span: int, count: int, seed: int) -> None:
+    def __init__(self, start: int, span: int, count: int, seed: int, draw: bool = False) -> None:
+        """With `draw`, the positions are drawn now and kept."""
         super().__init__(start, span, count)
         self.seed = seed
+        self.known = self._decode() if draw else None
 
     @classmethod
     def read(cls, cursor: Cursor, start: int, span: int, count: int) -> Self:

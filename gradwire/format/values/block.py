@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ...tensors.dtypes import Array, Buffer
+from ...tensors.dtypes import Array, Buffer, DType
 from ..coders.stored import Symbols
 from ..wire.fields import Cursor
 from ..wire.limits import MAX_ENTRIES
@@ -14,10 +14,19 @@ from ..wire.refusals import refuse
 
 
 class Block:
+    """The values of one segment. Other modules ask what a block can do, and never what it is."""
+
     __slots__ = ("count",)
     id: ClassVar[int]
     name: ClassVar[str]
+    # Whether it has `elements`, bit for bit, as `replace` and `offset` layers need.
+    is_exact: ClassVar[bool] = False
+    # Whether it is a product of factors: dense, and as small for any number of values.
+    is_factored: ClassVar[bool] = False
     count: int
+    # Of an exact block's elements, and of a factored block's factors.
+    dtype: DType | None = None
+    rank: int | None = None
 
     @classmethod
     def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
@@ -32,6 +41,18 @@ class Block:
     def expand(self, sum: Array, add: bool) -> None:
         """Applies the values as an `add` layer. Without `add`, `sum` counts as zeros."""
         raise NotImplementedError
+
+    def expand_in_threads(self, sum: Array, add: bool, threads: int) -> None:
+        """The same, for a block that is its whole layer, so that nothing else keeps them busy."""
+        self.expand(sum, add)
+
+    def elements(self, out: Array | None = None) -> Array:
+        """Written into `out` if there is one; otherwise perhaps a view of the message."""
+        raise NotImplementedError
+
+    def negated(self) -> "Block | None":
+        """The block of the opposite values, if that costs nothing."""
+        return None
 
     def values(self, working: np.dtype[Any]) -> Array:
         out = np.empty(self.count, working)

@@ -26,7 +26,8 @@ _THREAD_FROM = 1 << 20
 
 class LowRankBlock(Block):
     __slots__ = ("columns", "contexts", "left", "rank", "right", "scale", "weights")
-    id, name = 4, "lowrank"
+    id, name, is_factored = 4, "lowrank", True
+    rank: int
 
     def __init__(
         self,
@@ -79,7 +80,14 @@ class LowRankBlock(Block):
     def check(self, working: np.dtype[Any]) -> None:
         self._factors()
 
-    def expand(self, sum: Array, add: bool, threads: int = 1) -> None:
+    def expand(self, sum: Array, add: bool) -> None:
+        self.expand_in_threads(sum, add, 1)
+
+    def negated(self) -> "LowRankBlock":
+        rows, factors = self.count // self.columns, (self.weights, self.left, self.right)
+        return LowRankBlock(rows, self.columns, self.rank, -self.scale, factors)
+
+    def expand_in_threads(self, sum: Array, add: bool, threads: int) -> None:
         self._apply(self.scale, sum if add else NOTHING, sum, threads)
 
     def subtract_from(self, values: Array, out: Array, threads: int) -> None:

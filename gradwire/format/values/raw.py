@@ -21,12 +21,13 @@ _PLANES_FROM = 16
 
 class RawBlock(Block):
     __slots__ = ("_elements", "_planes", "_shrink", "dtype")
-    id, name = 0, "raw"
+    id, name, is_exact = 0, "raw", True
+    dtype: DType
 
     def __init__(self, elements: Array, shrink: bool = False) -> None:
         """`shrink` tries planes even if the codec names no coder."""
         self.count = elements.size
-        self.dtype: DType = BY_NUMPY[elements.dtype]
+        self.dtype = BY_NUMPY[elements.dtype]
         self._elements: Array | None = elements
         self._planes: list[Symbols] = []
         self._shrink = shrink
@@ -68,7 +69,6 @@ class RawBlock(Block):
         return self._planes
 
     def elements(self, out: Array | None = None) -> Array:
-        """Written into `out` if there is one; otherwise perhaps a view of the message."""
         dtype = self.dtype
         if self._elements is None:
             out = np.empty(self.count, dtype.numpy) if out is None else out

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...format.coders.rans import Contexts
-from ...format.segment import Segment
+from ...format.segment import EncodedSegment, Segment, write_segment
 from ...format.values import LowRankBlock
 from ...format.wire.limits import MAX_ENTRIES
 from ...tensors.dtypes import U16, Array
@@ -23,6 +23,9 @@ _WIDEST_CODE = 1500
 _WIDEST_PRODUCT = 24000
 # Too few codes to pay for contexts.
 _CONTEXTS_FROM = 12000
+
+# A low-rank layer: the block of each of its segments, and that segment.
+Factors = list[tuple[LowRankBlock, EncodedSegment]]
 
 
 def most_directions(rows: int, columns: int) -> int:
@@ -45,7 +48,7 @@ def _contexts(factor: Array, multipliers: Array) -> Contexts | None:
 
 def factor_segments(
     subspace: Subspace, rank: int, step: float, unit: float, context: Context
-) -> list[Segment]:
+) -> Factors:
     """The first `rank` directions as layer 0. `step` and the strengths are measured in `unit`."""
     left, strengths, right = (part[:rank] for part in subspace)
     rows, columns = left.shape[1], right.shape[1]
@@ -81,13 +84,13 @@ def factor_segments(
         factors = weights.astype(U16), left_codes[:, top:bottom].ravel(), right_codes.ravel()
         contexts = _contexts(own, to_left), right_contexts
         block = LowRankBlock(bottom - top, columns, kept.size, scales, factors, contexts)
-        segments.append(Segment(0, top * columns, block.count, None, block))
+        segment = Segment(0, top * columns, block.count, None, block)
+        segments.append((block, write_segment(segment, context.size, context.coder)))
     return segments
 
 
-def subtract_factors(segments: list[Segment], values: Array, out: Array, threads: int) -> None:
+def subtract_factors(factors: Factors, values: Array, out: Array, threads: int) -> None:
     """What a low-rank layer leaves of `values`, which may be `out`."""
-    for segment in segments:
+    for block, (segment, _) in factors:
         part = slice(segment.start, segment.start + segment.span)
-        assert isinstance(segment.block, LowRankBlock)
-        segment.block.subtract_from(values[part], out[part], threads)
+        block.subtract_from(values[part], out[part], threads)

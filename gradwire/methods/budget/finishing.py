@@ -6,13 +6,11 @@ This serves budgets near the lossless size, and data so regular that size jumps 
 import numpy as np
 
 from ...format.header import REPLACE, Header
-from ...format.values import RawBlock
 from ...tensors.dtypes import F64, UNSIGNED, widen
-from ..context import Plan
-from ..layout import cut
+from ..plan import NoRounding, Plan
 from ..prepared import Prepared
-from ..stage import SEGMENT_VALUES
-from .coded import Coded, layer_of
+from ..segments import cut
+from .coded import Coded
 
 
 def exactly(prepared: Prepared) -> Coded:
@@ -49,8 +47,8 @@ def topped_up(coded: Coded, unit: float, room: int) -> Coded:
     def with_worst(count: int) -> Coded:
         places = np.sort(worst[:count])
         patch = prepared.entries.subset(places, elements[places])
-        layer = cut(len(old.kinds), patch, lambda x, _: RawBlock(x, True), context, SEGMENT_VALUES)
-        return Coded(prepared, Plan(header, layer_of(coded.segments) + layer), coded.error)
+        layer = cut(len(old.kinds), patch, NoRounding(), context)
+        return Coded(prepared, Plan(header, [*coded.segments, *layer]), coded.error)
 
     best, fits, too_many = coded, 0, worst.size + 1
     count = min(max(room // (context.dtype.size + 1), 1), worst.size)

@@ -2,19 +2,21 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._kernels import NOTHING, native
 from ...format.coders.rans import NO_CONTEXTS, Contexts, RansPlan
 from ...format.coders.stored import SYMBOL_TYPES
-from ...format.segment import Segment
+from ...format.segment import EncodedSegment, Segment, write_segment
 from ...format.values import Block, GridBlock
 from ...format.wire.limits import MAX_ENTRIES
 from ...tensors.dtypes import F32, F64, Array
 from ...threads import run_in_order
-from ..context import Context, Entries
-from ..layout import cut
+from ..context import Context
+from ..entries import Entries
+from ..segments import cut, encode_segment
 from .model import size_of
 from .scales import Scales
 
@@ -115,7 +117,9 @@ class Band:
         sides = sum(self.matrix.shape) * 0.25 if block.contexts else 0
         return max(plan.size - tables, 0) * height / count + 2 * tables + sides, error
 
-    def code(self, notch: float, layer: int, context: Context) -> tuple[list[Segment], float]:
+    def code(
+        self, notch: float, layer: int, context: Context
+    ) -> tuple[list[EncodedSegment], float]:
         """Written segments, dense or sparse as they turn out smaller, and the error."""
         block, error = self._round(notch)
         codes = np.asarray(block.codes)
@@ -123,21 +127,24 @@ class Band:
             return [], error
         choices, busy = [], codes.size if self._trellis else np.count_nonzero(codes)
         if self.positions is None and (self._contexts or _SURELY_SPARSE * busy > codes.size):
-            choices.append(written([Segment(layer, self.start, codes.size, None, block)], context))
+            dense = Segment(layer, self.start, codes.size, None, block)
+            choices.append([write_segment(dense, context.size, context.coder)])
         if not choices or _MAYBE_SPARSE * busy < codes.size:
             places = (codes != 0).nonzero()[0]
             positions = places + self.start if self.positions is None else self.positions[places]
+            entries, listed = Entries(codes[places], positions), GridCodes(block.magnitudes)
+            plans = cut(layer, entries, listed, context, 1 << 19, self.alone)
+            choices.append([encode_segment(plan, context) for plan in plans])
+        return min(choices, key=lambda segments: sum(one.size for one in segments)), error
 
-            def listed(part: Array, start: int) -> Block:
-                return GridBlock(part.size, block.magnitudes, False, part)
 
-            makers = cut(
-                layer, Entries(codes[places], positions), listed, context, 1 << 19, self.alone
-            )
-            choices.append(written([make() for make in makers], context))
-        return min(
-            choices, key=lambda segments: sum(sum(map(len, s.written or ())) for s in segments)
-        ), error
+class GridCodes(NamedTuple):
+    """For values that are a grid's codes already."""
+
+    magnitudes: Array
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        return GridBlock(values.size, self.magnitudes, False, values)
 
 
 def _centroids(sums: list[float], worth: float) -> tuple[list[float], float]:
@@ -150,12 +157,6 @@ def _centroids(sums: list[float], worth: float) -> tuple[list[float], float]:
         levels.append(level + shift)
         error -= shift * total
     return levels, max(error, 0.0)
-
-
-def written(segments: list[Segment], context: Context) -> list[Segment]:
-    for segment in segments:
-        segment.written = segment.write(context.size, context.coder)
-    return segments
 
 
 def bands_of(entries: Entries, columns: int | None, unit: float, threads: int) -> list[Band]:

@@ -7,7 +7,7 @@ from ...errors import BudgetError, GradwireError
 from ...format.wire.fields import varint
 from ...format.wire.records import HEADER_BYTES
 from ...tensors.dtypes import widen
-from ..context import Plan
+from ..plan import Plan
 from ..prepared import Prepared
 from ..stage import Layered
 from .coded import Coded
@@ -23,7 +23,7 @@ class Budget(Layered):
     squared `error`. `effort` is 0 to 3. `equalize` gives each tensor the same relative error."""
 
     name = "budget"
-    spans = True
+    spans_tensors = True
     bits: float | None = None
     bytes: int | None = None
     error: float | None = None
@@ -39,18 +39,24 @@ class Budget(Layered):
         self._choice("effort", *range(len(EFFORTS)))
         self._choice("equalize", True, False)
 
+    @property
+    def total_bytes(self) -> int | None:
+        return self.bytes
+
     def plan(self, tensors: list[Prepared], framing: int) -> list[Plan]:
-        floats = [prepared for prepared in tensors if prepared.context.dtype.is_float]
+        floats = self._analysed([one for one in tensors if one.context.dtype.is_float])
         coded = {p.context.number: exactly(p) for p in tensors if not p.context.dtype.is_float}
         if self.error is None:
             fixed = framing + sum(one.size for one in coded.values())
             values = sum(p.context.size * p.copies for p in tensors)
             results = self._within_size(floats, fixed, values)
         else:
-            groups = [[prepared] for prepared in floats] if self.equalize else [floats]
+            groups = [[tensor] for tensor in floats] if self.equalize else [floats]
             results = [one for group in groups for one in self._within_error(group, self.error)]
-        coded |= {one.prepared.context.number: one for one in results}
-        return [coded[prepared.context.number].plan() for prepared in tensors]
+        plans = {number: Plan(one.header, one.segments) for number, one in coded.items()}
+        for tensor, one in zip(floats, results, strict=True):
+            plans[tensor.prepared.context.number] = Plan(one.header, one.segments, tensor.state)
+        return [plans[prepared.context.number] for prepared in tensors]
 
     def safest(self, plans: dict[Prepared, Plan]) -> Plan | None:
         def cost(prepared: Prepared, plan: Plan) -> float:
@@ -74,9 +80,9 @@ class Budget(Layered):
                 raise error.at(prepared.context.name) from None
         return tensors
 
-    def _within_size(self, floats: list[Prepared], fixed: int, values: int) -> list[Coded]:
+    def _within_size(self, tensors: list[Tensor], fixed: int, values: int) -> list[Coded]:
         cap = self.bytes or int(min((self.bits or 0) * values / 8, 2.0**62))
-        tensors = self._analysed(floats)
+        floats = [tensor.prepared for tensor in tensors]
         least = fixed + sum(tensor.empty.size for tensor in tensors)
         minimum = least + len(varint(max(least - HEADER_BYTES - len(varint(len(floats))), 0)))
         if minimum > cap:
@@ -103,8 +109,8 @@ class Budget(Layered):
             results[place] = topped_up(results[place], tensors[place].unit, spare)
         return results
 
-    def _within_error(self, floats: list[Prepared], error: float) -> list[Coded]:
-        tensors = self._analysed(floats)
+    def _within_error(self, tensors: list[Tensor], error: float) -> list[Coded]:
+        floats = [tensor.prepared for tensor in tensors]
         busy = [tensor for tensor in tensors if not tensor.silent]
         if not busy or error == 1:
             return [tensor.empty for tensor in tensors]

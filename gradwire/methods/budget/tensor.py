@@ -9,20 +9,20 @@ from functools import partial
 import numpy as np
 
 from ..._kernels import native
-from ...format.segment import Segment
 from ...format.transforms import as_matrix
 from ...format.wire.limits import MAX_ENTRIES
 from ...tensors.dtypes import F32, Array, widen
 from ...tensors.statistics import finite, largest, moments, unit_of
 from ...threads import run_in_order
-from ..context import Entries
+from ..entries import Entries
 from ..prepared import Prepared
-from .coded import Coded, layer_of
+from .coded import Coded
 from .effort import Effort
-from .factors import factor_segments, most_directions, subtract_factors
+from .factors import Factors, factor_segments, most_directions, subtract_factors
 from .forecast import NOTCHES, Forecast, Spectrum
 from .model import SLOPE, size_of
-from .residual import Band, bands_of, written
+from .residual import Band, bands_of
+from .state import PastForecast, WarmStart
 from .subspace import Subspace, find_subspace
 
 # A narrower matrix has no rank to spare, and too few values in a line to give it a scale.
@@ -51,18 +51,20 @@ def magnitude(values: Array, exact: bool) -> tuple[float, float, float]:
 
 
 def analyse(
-    prepared: Prepared, matrix: Array, unit: float, energy: float, rank: int, passes: int
+    matrix: Array,
+    unit: float,
+    energy: float,
+    rank: int,
+    passes: int,
+    basis: Array | None,
+    threads: int,
 ) -> Subspace:
-    """`energy` and strengths are in `unit`. An `Encoder` gives, and gets back, a warm basis."""
-    warm, scaled = prepared.context.warm, matrix.dtype != F32 or not 2.0**-24 < unit < 2.0**24
+    """`energy` and strengths are in `unit`. `basis` is a warm start."""
+    scaled = matrix.dtype != F32 or not 2.0**-24 < unit < 2.0**24
     if scaled:
         matrix = np.multiply(matrix, 1 / unit, out=np.empty(matrix.shape, F32), dtype=np.float64)
-    basis = warm.get("basis")
-    basis = basis if isinstance(basis, np.ndarray) else None
     energy = energy if scaled else energy * unit**2
-    found = find_subspace(matrix, energy, rank, passes, basis, prepared.context.threads)
-    if prepared.context.watched:
-        warm["basis"] = found.basis
+    found = find_subspace(matrix, energy, rank, passes, basis, threads)
     return found if scaled else found._replace(strengths=found.strengths / unit)
 
 
@@ -70,6 +72,7 @@ class Tensor:
     def __init__(self, prepared: Prepared, effort: Effort, exact: bool) -> None:
         """`exact` asks for `energy` to float64's precision, which a cap on error needs."""
         self.prepared, self._effort = prepared, effort
+        self.state = WarmStart.of(prepared.state)
         values = widen(prepared.entries.values)
         top, self.unit, self.energy = magnitude(values, exact)
         self.empty = Coded(prepared, prepared.plan([], sparse=True), self.energy)
@@ -77,7 +80,7 @@ class Tensor:
         self._shape = matrix_shape(prepared)
         self._subspace: Subspace | None = None
         self._spectrum: Spectrum | None = None
-        self._factors: list[Segment] = []
+        self._factors: Factors = []
         self._bands: list[Band] = []
         if self.silent:
             return
@@ -86,7 +89,16 @@ class Tensor:
                 effort.rank, most_directions(*self._shape), max(min(self._shape) // effort.share, 8)
             )
             matrix = values.reshape(self._shape)
-            self._subspace = analyse(prepared, matrix, self.unit, self.energy, rank, effort.passes)
+            self._subspace = analyse(
+                matrix,
+                self.unit,
+                self.energy,
+                rank,
+                effort.passes,
+                self.state.basis,
+                prepared.context.threads,
+            )
+            self.state = WarmStart(self._subspace.basis, self.state.forecast)
             self._spectrum = Spectrum(self._subspace, self.energy)
             self.recalled = (remembered := self._recall()) is not None
             self.forecast = remembered or self._spectrum.forecast(matrix, self.unit)
@@ -97,25 +109,24 @@ class Tensor:
 
     def _recall(self) -> Forecast | None:
         """The last message's forecast, which its coding corrected, moved to this one's energy."""
-        warm = self.prepared.context.warm
-        curves, age = warm.get("curves", ()), warm.pop("age", _FORECAST_LIFE)
-        if np.shape(curves) != (2, NOTCHES.size) or age >= _FORECAST_LIFE or not self._spectrum:
+        basis, past = self.state
+        if not past or past.age >= _FORECAST_LIFE or not self._spectrum:
+            self.state = WarmStart(basis)
             return None
-        warm["age"], self._spectrum.flatness = age + 1, warm["flatness"]
-        ratio = self.energy / warm["energy"]
-        sizes, errors = (
-            np.interp(NOTCHES - math.log2(ratio), NOTCHES, curve) for curve in warm["curves"]
-        )
+        self.state = WarmStart(basis, past._replace(age=past.age + 1))
+        self._spectrum.flatness, ratio = past.flatness, self.energy / past.energy
+        sizes, errors = (np.interp(NOTCHES - math.log2(ratio), NOTCHES, one) for one in past.curves)
         return Forecast(sizes, errors * ratio)
 
     def learn(self, notch: float, coded: Coded) -> None:
         """Corrects the rough forecast, for another sweep and for an Encoder's next message."""
         forecast, context = self.forecast, self.prepared.context
         forecast.correct(notch, self.payload(coded), coded.error)
-        if context.watched and self._spectrum:
-            context.warm.setdefault("age", 0.0)
-            context.warm["curves"] = np.clip([forecast.sizes, forecast.errors], 0, 1e30).astype(F32)
-            context.warm |= {"energy": self.energy, "flatness": self._spectrum.flatness}
+        if context.needs_reconstruction and self._spectrum:
+            curves = np.clip([forecast.sizes, forecast.errors], 0, 1e30).astype(F32)
+            age = self.state.forecast.age if self.state.forecast else 0.0
+            past = PastForecast(curves, age, self.energy, self._spectrum.flatness)
+            self.state = WarmStart(self.state.basis, past)
 
     def payload(self, coded: Coded) -> float:
         """The bytes that a forecast is about: those of one copy, beyond an empty tensor's."""
@@ -156,8 +167,7 @@ class Tensor:
     def _open_at(self, rank: int, step: float, notch: float, scratch: "Scratch") -> None:
         context, self._factors = self.prepared.context, []
         if rank and self._subspace:
-            segments = factor_segments(self._subspace, rank, step, self.unit, context)
-            self._factors = written(segments, context)
+            self._factors = factor_segments(self._subspace, rank, step, self.unit, context)
         if self._shape or not self._bands:
             values = widen(self.prepared.entries.values)
             if self._factors:
@@ -169,7 +179,7 @@ class Tensor:
 
     def probed(self, notch: float, share: int) -> Forecast:
         """A forecast from the open residual, of which about one row in `share` is coded."""
-        fixed = sum(len(part) for segment in self._factors for part in segment.written or ())
+        fixed = sum(segment.size for _, segment in self._factors)
         forecast = Forecast.of_bands(self._bands, fixed)
         tasks = [
             partial(band.probe, notch, share) for band in self._bands if band.matrix.size >= 64
@@ -181,13 +191,14 @@ class Tensor:
         return forecast
 
     def code(self, notch: float) -> Coded:
-        context, layers = self.prepared.context, [self._factors] if self._factors else []
+        context = self.prepared.context
+        layers = [[segment for _, segment in self._factors]] if self._factors else []
         tasks = [partial(band.code, notch, len(layers), context) for band in self._bands]
         results = list(run_in_order(tasks, context.threads))
         if residual := [segment for segments, _ in results for segment in segments]:
             layers.append(residual)
-        sparse = all(segment.positions for layer in layers for segment in layer)
-        plan = self.prepared.plan([layer_of(layer) for layer in layers], sparse)
+        sparse = all(one.segment.positions for layer in layers for one in layer)
+        plan = self.prepared.plan(layers, sparse)
         return Coded(self.prepared, plan, math.fsum(error for _, error in results))
 
     def close(self) -> None:

@@ -2,43 +2,63 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._kernels import native
 from ...errors import CodecError
 from ...format.values import AffineBlock, Block, TableBlock
-from ...tensors.dtypes import U8, UNSIGNED, Array, widen
+from ...tensors.dtypes import UNSIGNED, Array, widen
 from ...tensors.statistics import finite, value_range
 from ..context import Context
-from ..stage import SEGMENT_VALUES, Quantizer, Rounder, code_type
+from ..plan import SEGMENT_VALUES, Rounding
+from ..stage import Quantizer
+from ..tables import code_type
 
-SYMMETRIC, STOCHASTIC, _GIVEN_RANGE = 1, 2, 4
+_SYMMETRIC, _STOCHASTIC, _GIVEN_RANGE = 1, 2, 4
 
 # A block must fit a segment, and a segment its record.
 _MAX_BLOCK = 1 << 20
 
 
-def round_to_grid(
-    values: Array,
-    group: int,
-    levels: int,
-    options: int,
-    key: int = 0,
-    cover: tuple[float, float] | None = None,
-) -> AffineBlock:
-    """Each group's grid covers its own values, or else `cover`, whose finder has checked them."""
-    count = values.size
-    group = min(group, count)
-    groups = -(-count // group)
-    scales, zeros = np.empty(groups, values.dtype), np.empty(groups, UNSIGNED[values.itemsize])
-    codes = np.empty(count, code_type(levels))
-    options |= _GIVEN_RANGE if cover else 0
-    low, high = cover or (0.0, 0.0)
-    finite(
-        native.affine_quantize(values, group, levels, options, key, low, high, scales, zeros, codes)
-    )
-    return AffineBlock(count, group, scales, zeros, codes, (levels - 1).bit_length())
+class EvenLevels(NamedTuple):
+    """Each group's levels cover its own values, or else `cover`, whose finder has checked them.
+
+    `purpose` sets the random draws apart from those of the tensor's other layers.
+    """
+
+    group: int
+    levels: int
+    symmetric: bool
+    stochastic: bool
+    cover: tuple[float, float] | None
+    purpose: tuple[int, ...] = ()
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        group, levels, symmetric, stochastic, cover, purpose = self
+        values, count = widen(values), values.size
+        group = min(group, count)
+        groups, codes = -(-count // group), np.empty(count, code_type(levels))
+        key = context.key("round", *purpose, offset) if stochastic else 0
+        if levels == 2:
+            # Zero need not be a level, so a table of the two ends is nearer than a grid.
+            tables = np.empty(2 * groups, values.dtype)
+            if cover:
+                tables.reshape(-1, 2)[:] = cover
+            finite(
+                native.two_levels(values, group, stochastic | 2 * bool(cover), key, tables, codes)
+            )
+            return TableBlock(count, group, 2, tables, codes)
+        scales, zeros = np.empty(groups, values.dtype), np.empty(groups, UNSIGNED[values.itemsize])
+        options = _SYMMETRIC * symmetric | _STOCHASTIC * stochastic | _GIVEN_RANGE * bool(cover)
+        low, high = cover or (0.0, 0.0)
+        finite(
+            native.affine_quantize(
+                values, group, levels, options, key, low, high, scales, zeros, codes
+            )
+        )
+        return AffineBlock(count, group, scales, zeros, codes, (levels - 1).bit_length())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,22 +109,7 @@ class Affine(Quantizer):
         group = min(d, self.block) if isinstance(self.block, int) else d
         return group * step**2 / 4
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
-        stochastic, levels = self.rounding == "stochastic", self.levels
-        options = SYMMETRIC * self.symmetric | STOCHASTIC * stochastic
+    def prepare(self, values: Array, context: Context) -> Rounding:
         cover = value_range(values) if self.block == "tensor" else None
         group = self.block if isinstance(self.block, int) else values.size
-
-        def rounder(part: Array, start: int) -> Block:
-            key = context.key("round", start) if stochastic else 0
-            if levels > 2:
-                return round_to_grid(widen(part), group, levels, options, key, cover)
-            own = min(group, part.size)
-            tables = np.empty(2 * -(-part.size // own), context.dtype.working)
-            if cover:
-                tables[:] = cover
-            codes, flags = np.empty(part.size, U8), stochastic | 2 * bool(cover)
-            finite(native.two_levels(widen(part), own, flags, key, tables, codes))
-            return TableBlock(part.size, own, 2, tables, codes)
-
-        return rounder
+        return EvenLevels(group, self.levels, self.symmetric, self.rounding == "stochastic", cover)

@@ -9,7 +9,8 @@ from ...format.values import Block, RawBlock
 from ...tensors.dtypes import BY_NAME, F32, F64, U32, Array, widen
 from ...tensors.statistics import finite, require_finite
 from ..context import Context
-from ..stage import Quantizer, Rounder
+from ..plan import Rounding
+from ..stage import Quantizer
 
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _ALIASES |= dict.fromkeys(("float8", "fp8", "e4m3", "e4m3fn", "float8_e4m3"), "float8_e4m3fn")
@@ -32,21 +33,19 @@ class Cast(Quantizer):
     def overshoots(self) -> bool:
         return False
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
-        stored = BY_NAME[self.dtype]
+    def prepare(self, values: Array, context: Context) -> Rounding:
+        return self
 
-        def rounder(part: Array, start: int) -> Block:
-            wide = widen(part)
-            if wide.dtype == F64:
-                wide = _to_float32(wide, sticky=stored.is_narrow)
-            if not stored.is_narrow:
-                require_finite(wide)
-                return RawBlock(wide, True)
-            elements = np.empty(part.size, stored.numpy)
-            finite(native.narrow(wide, stored.id, elements))
-            return RawBlock(elements, True)
-
-        return rounder
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        stored, wide = BY_NAME[self.dtype], widen(values)
+        if wide.dtype == F64:
+            wide = _to_float32(wide, sticky=stored.is_narrow)
+        if not stored.is_narrow:
+            require_finite(wide)
+            return RawBlock(wide, True)
+        elements = np.empty(values.size, stored.numpy)
+        finite(native.narrow(wide, stored.id, elements))
+        return RawBlock(elements, True)
 
 
 def _to_float32(values: Array, sticky: bool) -> Array:

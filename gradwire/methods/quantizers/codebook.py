@@ -7,25 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..._kernels import native
-from ...format.values import Block, TableBlock
 from ...tensors.dtypes import F64, Array, widen
 from ...tensors.statistics import Moments, chunks, moments, unit_of, value_range
 from ..context import Context
-from ..stage import Quantizer, Rounder, code_type
+from ..plan import Rounding
+from ..stage import Quantizer
+from ..tables import GivenCodes, code_type
 
 _SAMPLE = 1 << 15
 _ROUNDS = 40
-
-
-def _codes(values: Array, edges: Array) -> Array:
-    codes = np.empty(values.size, code_type(edges.size + 1))
-    native.bucket(values, edges, codes)
-    return codes
-
-
-def table_rounder(table: Array, edges: Array) -> Rounder:
-    """A value's code is the number of edges at or below it."""
-    return lambda part, start: TableBlock.single(table, _codes(widen(part), edges))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +39,7 @@ class Codebook(Quantizer):
         # Taking each bin's mean is a projection, which cannot lengthen the error.
         return False
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
+    def prepare(self, values: Array, context: Context) -> Rounding:
         bins, working = self.bins or 1 << (self.bits or 0), context.dtype.working
         first = moments(values)
         if self.sigmas:
@@ -69,11 +59,7 @@ class Codebook(Quantizer):
             native.bucket_sums(part, 1 / unit, own, pairs)
         table = np.empty(len(pairs), working)
         native.bucket_means(pairs, unit, table)
-
-        def rounder(part: Array, start: int) -> Block:
-            return TableBlock.single(table, codes[start : start + part.size])
-
-        return rounder
+        return GivenCodes(table, codes)
 
 
 def _rounded_up(edges: Array, working: np.dtype[Any]) -> Array:

@@ -3,26 +3,21 @@
 import math
 from dataclasses import dataclass
 
-from ...format.values import Block
-from ...tensors.dtypes import Array, widen
+from ...tensors.dtypes import Array
 from ...tensors.statistics import largest, norm
 from ..context import Context
-from ..stage import Quantizer, Rounder
-from .affine import STOCHASTIC, SYMMETRIC, round_to_grid
+from ..plan import Rounding
+from ..stage import Quantizer
+from .affine import EvenLevels
 
 
-def dither_rounder(values: Array, levels: int, p: float, context: Context) -> Rounder:
+def dither_rounding(values: Array, levels: int, p: float) -> Rounding:
     top = largest(values)
     step = max(top if p == math.inf else norm(values, p), top) / levels
     # Against a 2-norm most levels lie beyond every value, and leaving them out narrows the codes.
     used = min(levels, math.floor(top / step) + 1) if step else levels
     reach = max(step * used, top) if step * used < math.inf else top
-
-    def rounder(part: Array, start: int) -> Block:
-        key, options = context.key("round", levels, start), SYMMETRIC | STOCHASTIC
-        return round_to_grid(widen(part), part.size, 2 * used + 1, options, key, (-reach, reach))
-
-    return rounder
+    return EvenLevels(values.size, 2 * used + 1, True, True, (-reach, reach), (levels,))
 
 
 def dither_omega(d: int, levels: int, p: float) -> float:
@@ -45,8 +40,8 @@ class Dither(Quantizer):
     def omega(self, d: int) -> float:
         return dither_omega(d, self.levels, self.norm)
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
-        return dither_rounder(values, self.levels, self.norm, context)
+    def prepare(self, values: Array, context: Context) -> Rounding:
+        return dither_rounding(values, self.levels, self.norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,5 +57,5 @@ class Qsgd(Quantizer):
     def omega(self, d: int) -> float:
         return dither_omega(d, self.levels, 2)
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
-        return dither_rounder(values, self.levels, 2, context)
+    def prepare(self, values: Array, context: Context) -> Rounding:
+        return dither_rounding(values, self.levels, 2)

@@ -8,10 +8,12 @@ import numpy as np
 
 from ...tensors.dtypes import Array, widen
 from ...tensors.statistics import largest, unit_of
-from ..context import Context, Entries
+from ..context import Context
+from ..entries import Entries
+from ..plan import Rounding
 from ..selectors.topk import largest_of
-from ..stage import Quantizer, Rounder
-from .dither import dither_rounder
+from ..stage import Quantizer
+from .dither import dither_rounding
 
 # The upgrades from 0 to 2, 2 to 4 and 4 to 8 bits: each one's cost, its gain for each bit as a
 # share of x^2, and the levels of the width that it reaches.
@@ -30,7 +32,7 @@ class JointSQ(Quantizer):
     def __post_init__(self) -> None:
         self._fraction("ratio")
 
-    def layers(self, entries: Entries, context: Context) -> list[tuple[Entries, Rounder]]:
+    def layers(self, entries: Entries, context: Context) -> list[tuple[Entries, Rounding]]:
         values = widen(entries.values)
         counts = _upgrades(values, int(32 * self.ratio * values.size))
         classes: list[Entries] = []
@@ -43,7 +45,7 @@ class JointSQ(Quantizer):
             entries = entries.subset(places, kept)
             classes.append(entries)
         pairs = zip(classes, _LEVELS, strict=False)
-        return [(own, dither_rounder(own.values, levels, np.inf, context)) for own, levels in pairs]
+        return [(own, dither_rounding(own.values, levels, np.inf)) for own, levels in pairs]
 
 
 def _upgrades(values: Array, budget: int) -> list[int]:

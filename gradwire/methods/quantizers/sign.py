@@ -8,8 +8,9 @@ import numpy as np
 from ...tensors.dtypes import Array
 from ...tensors.statistics import moments
 from ..context import Context
-from ..stage import SEGMENT_VALUES, Quantizer, Rounder
-from .codebook import table_rounder
+from ..plan import SEGMENT_VALUES, Rounding
+from ..stage import Quantizer
+from ..tables import Buckets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Sign(Quantizer):
         # At a bit a value, only a long stream can pay for enough rANS lanes.
         return 4 * SEGMENT_VALUES
 
-    def prepare(self, values: Array, context: Context) -> Rounder:
+    def prepare(self, values: Array, context: Context) -> Rounding:
         working, found = context.dtype.working, moments(values)
         mean = (
             found.magnitudes / values.size
@@ -41,6 +42,6 @@ class Sign(Quantizer):
         )
         magnitude = min(mean * found.unit, float(np.finfo(working).max))
         if not found.zeros:
-            return table_rounder(np.array([-magnitude, magnitude], working), np.zeros(1, working))
+            return Buckets(np.array([-magnitude, magnitude], working), np.zeros(1, working))
         edges = np.array([0, np.finfo(working).smallest_subnormal], working)
-        return table_rounder(np.array([-magnitude, 0, magnitude], working), edges)
+        return Buckets(np.array([-magnitude, 0, magnitude], working), edges)

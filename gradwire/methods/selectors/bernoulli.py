@@ -6,7 +6,8 @@ import numpy as np
 
 from ...tensors.dtypes import I64
 from ...tensors.statistics import require_finite
-from ..context import Context, Entries
+from ..context import Context
+from ..entries import Entries
 from ..stage import Selector
 
 

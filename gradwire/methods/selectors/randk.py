@@ -10,7 +10,8 @@ from ...errors import InputError
 from ...format.indices.seeded import Seeded
 from ...tensors.dtypes import I64
 from ...tensors.statistics import require_finite
-from ..context import Context, Entries, share
+from ..context import Context
+from ..entries import Entries, share
 from ..stage import Selector
 
 # log2 of a draw's span. Even a full one is a segment of at most 8 MiB.
@@ -24,6 +25,7 @@ class RandK(Selector):
     """k distinct uniform positions, times d/k so that the result is unbiased."""
 
     name = "randk"
+    is_seeded = True
     ratio: float | None = None
     k: int | None = None
 
@@ -71,6 +73,5 @@ def _draws(
         counts = counts if k <= d - k else spans - counts
     for n in range(spans.size) if wanted is None else wanted:
         if counts[n]:
-            draw = Seeded(n << _ORDER, int(spans[n]), int(counts[n]), context.key("draw", n))
-            draw.known = draw.array()
-            yield draw
+            seed = context.key("draw", n)
+            yield Seeded(n << _ORDER, int(spans[n]), int(counts[n]), seed, draw=True)

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...tensors.dtypes import UNSIGNED
 from ...tensors.statistics import require_finite
-from ..context import Context, Entries
+from ..context import Context
+from ..entries import Entries
 from ..stage import Selector
 from .topk import collect
 

@@ -13,7 +13,8 @@ from ...format.transforms import as_matrix
 from ...tensors.dtypes import BY_NUMPY, I64, Array, widen
 from ...tensors.statistics import chunks, finite, require_finite
 from ...threads import run_in_order
-from ..context import Context, Entries, share
+from ..context import Context
+from ..entries import Entries, share
 from ..stage import Selector
 
 _BAND = 1 << 18

@@ -14,12 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernels import ieee, native
+from ..._kernels import ieee
 from ...errors import InputError
-from ...format.header import Header
-from ...format.segment import Segment
-from ...methods.codec import Codec
-from ...methods.context import Context, Entries
+from ...methods.entries import Entries
+from ...methods.plan import MethodState
 from ...methods.rules import CodecLike, Rules, warn_unused
 from ...methods.schedules import is_schedule
 from ...tensors.arrays import Source
@@ -28,9 +26,10 @@ from ...tensors.sparse import Sparse
 from ...tensors.statistics import energy_of
 from ...tensors.structure import Key, unpack
 from ...threads import thread_count
-from ..message import Composer, checked_seed, keeps_nonfinite
+from ..message import MessageWriter, checked_seed, keeps_nonfinite
+from ..planning import Job
 from ..sinks import MemorySink
-from .residual import Residual, carry, covering, subtract_sent
+from .residual import Residual, add_residual, covering, subtract_sent
 from .state import EncoderState, Stats, Totals, new_epoch
 
 
@@ -47,7 +46,7 @@ class Pending:
     _epoch: bytes = field(repr=False)
     _totals: Totals = field(repr=False)
     _residuals: dict[Key, Residual] = field(repr=False)
-    _warm: dict[Key, dict[str, Any]] = field(repr=False)
+    _warm: dict[Key, MethodState] = field(repr=False)
     # Each glob of its rules, and whether a tensor fell to it.
     _globs: dict[str, bool] = field(repr=False)
 
@@ -186,7 +185,7 @@ class Encoder:
         version: int | None,
     ) -> Pending:
         structure, items = unpack(tensors)
-        composer = Composer(
+        message = MessageWriter(
             structure,
             metadata=metadata,
             seed=state.seed,
@@ -195,23 +194,27 @@ class Encoder:
             version=version,
             step=state.step,
         )
-        carried: dict[Key, tuple[Entries, float]] = {}
+        # For each float tensor: input plus residual, and its sum of squares.
+        inputs: dict[Key, tuple[Entries, float]] = {}
         out, pending = MemorySink(), Pending(b"", True, state.epoch, Totals(), {}, {}, {})
-        composer.start(out.write)
-        for context, plan in composer.plans(items, rules, partial(self._carry, state, carried)):
-            made: dict[int, Segment] = {}
-            composer.add(composer.records(context, plan, made if context.watched else None))
+        message.start(out.write)
+        for job, plan in message.plans(items, rules, partial(self._add_residual, state, inputs)):
+            context = job.context
+            segments = message.add(message.records(context, plan), context.needs_reconstruction)
             totals = Totals(bytes_in=context.size * context.dtype.size)
-            if context.name in carried:
-                x, energy = carried.pop(context.name)
+            if context.name in inputs:
+                x, energy = inputs.pop(context.name)
                 if math.isfinite(energy) or np.isfinite(x.values).all():
-                    segments = [made[place] for place in range(len(made))]
-                    left = self._settle(context, x, energy, plan.header, segments, pending)
+                    left = subtract_sent(x, energy, job, plan.header, segments)
                     totals += Totals(squared_input=energy, squared_error=left)
-                elif context.watched or context.feedback:
+                    if context.feedback:
+                        pending._residuals[context.name] = Residual.of(x, job.source)
+                    if plan.state and plan.state.to_arrays():
+                        pending._warm[context.name] = plan.state
+                elif context.needs_reconstruction or context.feedback:
                     pending.finite = False
             pending._totals += totals
-        pending._totals += Totals(messages=1, bytes_out=composer.end())
+        pending._totals += Totals(messages=1, bytes_out=message.end())
         pending.data = out.finish()
         pending._globs = {glob: glob in rules.used for glob in rules.globs}
         return pending
@@ -225,7 +228,7 @@ class Encoder:
             names = [key for one in prepared for key in one._residuals]
             if len(set(names)) != len(names):
                 raise InputError("two messages of one step hold the same tensor")
-            judged = _judge_globs(prepared, state.judged)
+            checked_globs = _warn_of_globs(prepared, state.checked_globs)
             kept = prepared if all(one.finite for one in prepared) else ()
             residuals = {key: new for one in kept for key, new in one._residuals.items()}
             freed = {key: state.residuals[key].values for key in state.private & residuals.keys()}
@@ -237,7 +240,7 @@ class Encoder:
                 state.warm | {key: new for one in kept for key, new in one._warm.items()},
                 last,
                 state.total + last,
-                judged=judged,
+                checked_globs=checked_globs,
                 spares=state.spares | freed,
                 private=frozenset() if state.shared else state.private.union(residuals),
             )
@@ -270,17 +273,14 @@ class Encoder:
         """Continues from a `state_dict()`. The codec and options stay as they were given."""
         loaded = EncoderState.from_dict(state)
         with self._lock:
-            self._state = replace(loaded, judged=self._state.judged)
+            self._state = replace(loaded, checked_globs=self._state.checked_globs)
 
-    def _carry(
-        self,
-        state: EncoderState,
-        carried: dict[Key, tuple[Entries, float]],
-        context: Context,
-        codec: Codec,
-    ) -> Entries | None:
-        """Gives the values to code. Those that the next residual comes from go in `carried`."""
-        source, key = context.source, context.name
+    def _add_residual(
+        self, state: EncoderState, inputs: dict[Key, tuple[Entries, float]], job: Job
+    ) -> Job:
+        """Gives the job with the values to code. Those of the next residual go in `inputs`."""
+        rule, context, source = job[:3]
+        key, first_name, lossy = context.name, context.first_name, not rule.codec.is_exact
         residual = state.residuals.get(key) if self.error_feedback else None
         if residual:
             try:
@@ -288,60 +288,30 @@ class Encoder:
             except InputError as error:
                 raise error.at(key) from None
         if not source.dtype.is_float:
-            return None
-        context.watched = not codec.is_exact
-        context.feedback = self.error_feedback and (context.watched or residual is not None)
-        if context.feedback:
-            x, energy = carry(source, residual, self.decay, state.spares.pop(key, None))
+            return job
+        feedback = self.error_feedback and (lossy or residual is not None)
+        if feedback:
+            x, energy = add_residual(source, residual, self.decay, state.spares.pop(key, None))
         else:
             x = Entries(widen(source.values), source.positions)
             energy = energy_of(x.values)
-        carried[key] = x, energy
-        context.warm = dict(state.warm.get(context.first_name, {}))
-        if context.feedback and context.first_name != key:
-            # Tied names send the same values, the first's. Each still owes what it has not sent.
-            sent, _ = carry(source, state.residuals.get(context.first_name), self.decay, None)
-            carried[key] = covering(x, sent, source), energy
-            return sent
-        if codec.is_exact and residual and (math.isfinite(energy) or np.isfinite(x.values).all()):
-            # An exact step pays off what earlier steps owe.
-            context.source = Source(
-                source.dtype, source.shape, narrow(x.values, source.dtype), x.positions
-            )
-        return x
-
-    def _settle(
-        self,
-        context: Context,
-        x: Entries,
-        energy: float,
-        header: Header,
-        made: list[Segment],
-        pending: Pending,
-    ) -> float:
-        """Turns x into the next residual, and gives its sum of squares."""
-        left = 0.0
-        if context.watched:
-            left = subtract_sent(x, energy, header, made, context)
-        elif context.feedback:
-            # The records have been written, so x may change even if they were views of it.
-            left = native.blend(widen(context.source.values), -1.0, x.values, x.values)
-        if context.feedback:
-            values, positions = x.values, x.positions
-            if positions is not None:
-                owed = values != 0
-                values, positions = values[owed], positions[owed]
-            pending._residuals[context.name] = Residual(
-                context.dtype, context.shape, values, positions
-            )
-        if context.warm:
-            pending._warm[context.name] = context.warm
-        return left
+        inputs[key], sent = (x, energy), x
+        if feedback and first_name != key:
+            # Tied names send the same values, the first's. Each keeps what it has not sent.
+            sent, _ = add_residual(source, state.residuals.get(first_name), self.decay, None)
+            inputs[key] = covering(x, sent, source), energy
+        elif not lossy and residual and (math.isfinite(energy) or np.isfinite(x.values).all()):
+            # A lossless step also sends the residual.
+            source = Source(source.dtype, source.shape, narrow(x.values, source.dtype), x.positions)
+        context = context._replace(feedback=feedback, needs_reconstruction=lossy)
+        return Job(rule, context, source, job.base, sent, state.warm.get(first_name))
 
 
-def _judge_globs(prepared: tuple[Pending, ...], judged: frozenset[str]) -> frozenset[str]:
+def _warn_of_globs(prepared: tuple[Pending, ...], checked_globs: frozenset[str]) -> frozenset[str]:
     """Warns of globs that the whole of their first step has not used, and gives all seen so far."""
     used = {glob for one in prepared for glob, matched in one._globs.items() if matched}
-    new = dict.fromkeys(glob for one in prepared for glob in one._globs if glob not in judged)
+    new = dict.fromkeys(
+        glob for one in prepared for glob in one._globs if glob not in checked_globs
+    )
     warn_unused(new, used)
-    return judged.union(new) if used else judged
+    return checked_globs.union(new) if used else checked_globs

@@ -1,23 +1,20 @@
 """One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._kernels import native
 from ...errors import InputError
-from ...format.builder import Canvas, paint_entries
+from ...format.builder import TensorBuilder, build_dense, build_entries
 from ...format.header import Header
 from ...format.segment import Segment
-from ...format.values import GridBlock, LowRankBlock
-from ...methods.budget.factors import subtract_factors
-from ...methods.context import Context, Entries
+from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
 from ...tensors.statistics import energy_of
-from ...threads import run_in_order
+from ..planning import Job
 
 # Below this sum of squares, no sum of layers comes near the largest float32.
 _UNSATURATED = 2.0**200
@@ -31,6 +28,14 @@ class Residual(NamedTuple):
     values: Array
     positions: Array | None
 
+    @classmethod
+    def of(cls, left: Entries, source: Source) -> "Residual":
+        values, positions = left.values, left.positions
+        if positions is not None:
+            nonzero = values != 0
+            values, positions = values[nonzero], positions[nonzero]
+        return cls(source.dtype, source.shape, values, positions)
+
     def check(self, source: Source) -> None:
         if source.shape != self.shape or source.dtype.working != self.dtype.working:
             raise InputError(
@@ -39,7 +44,7 @@ class Residual(NamedTuple):
             )
 
 
-def carry(
+def add_residual(
     source: Source, residual: Residual | None, decay: float, spare: Array | None
 ) -> tuple[Entries, float]:
     """x in memory of its own, which is `spare` if that fits, and its sum of squares."""
@@ -81,54 +86,37 @@ def _spread(own: Array | None, values: Array, positions: Array | None, size: int
 
 
 def subtract_sent(
-    x: Entries, energy: float, header: Header, segments: list[Segment], context: Context
+    x: Entries, energy: float, job: Job, header: Header, segments: list[Segment]
 ) -> float:
     """The sum of squares that the segments leave of x. With feedback, x becomes what they leave."""
+    context = job.context
+    if not context.needs_reconstruction:
+        # The records have been written, so x may change even if they were views of it.
+        return (
+            native.blend(widen(job.source.values), -1.0, x.values, x.values)
+            if context.feedback
+            else 0.0
+        )
     if header.sparse:
-        places, values = paint_entries(header, segments)
+        places, values = build_entries(header, segments)
         places = places if x.positions is None else x.positions.searchsorted(places)
         out, squares = x.values if context.feedback else x.values[:0].copy(), np.empty(2)
         native.take_off(widen(values), places, x.values, out, squares)
         # Only these entries change, so the sum of squares is mended instead of taken again.
         lost, left = map(float, squares)
         return max(energy - lost, 0.0) + left
-    if _can_peel(header, segments) and energy < _UNSATURATED:
-        out = x.values if context.feedback else np.empty_like(x.values)
-        return _peel(x.values, segments, out, context.threads)
-    decoded = np.empty(header.size, header.dtype.numpy)
-    canvas = Canvas(header, decoded, threads=context.threads)
-    for segment in segments:
-        canvas.paint(segment)
-    canvas.finish()
+    # Low-rank layers come off one after the other, which spares building their sum in memory.
+    # That gives what the decoder will, unless it narrows or saturates the sum.
+    if segments and segments[0].block.is_factored and not header.dtype.is_narrow:
+        negated = [one._replace(block=block) for one in segments if (block := one.block.negated())]
+        if len(negated) == len(segments) and energy < _UNSATURATED:
+            out = x.values if context.feedback else x.values.copy()
+            builder = TensorBuilder(header, out, threads=context.threads, onto=True)
+            return energy_of(builder.build(negated))
+    decoded = build_dense(header, segments, threads=context.threads)
     decoded = widen(decoded if x.positions is None else decoded[x.positions])
     out = x.values if context.feedback else decoded
     left = native.blend(decoded, -1.0, x.values, out)
     if not math.isfinite(left):
         native.clamp(out)
     return left
-
-
-def _can_peel(header: Header, segments: list[Segment]) -> bool:
-    """Whether the tensor is just a low-rank layer plus a grid, with no narrowing after the sum."""
-    return (
-        bool(segments)
-        and isinstance(segments[0].block, LowRankBlock)
-        and not header.dtype.is_narrow
-        and all(isinstance(segment.block, LowRankBlock | GridBlock) for segment in segments)
-    )
-
-
-def _peel(values: Array, segments: list[Segment], out: Array, threads: int) -> float:
-    """Takes one layer off after the other, which spares building their sum in memory."""
-    subtract_factors([segment for segment in segments if not segment.layer], values, out, threads)
-
-    def take_off(segment: Segment) -> None:
-        assert isinstance(segment.block, GridBlock)
-        block = segment.block.negated()
-        if segment.positions:
-            out[segment.positions.array()] += block.values(out.dtype)
-        else:
-            block.expand(out[segment.start : segment.start + segment.span], True)
-
-    list(run_in_order([partial(take_off, one) for one in segments if one.layer], threads))
-    return energy_of(out)

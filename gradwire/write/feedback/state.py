@@ -4,15 +4,19 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import GradwireError, InputError
+from ...format.wire.limits import Limits
+from ...methods.plan import MethodState
+from ...read.decode import decode
 from ...tensors.dtypes import BY_NAME, Array
 from ...tensors.inputs import read_tensor
 from ...tensors.sparse import Sparse
 from ...tensors.structure import Key
+from ..encode import encode
 from .residual import Residual
 
 STATE_VERSION = 1
@@ -67,8 +71,7 @@ class EncoderState:
     seed: int
     step: int = 0
     residuals: dict[Key, Residual] = field(default_factory=dict)
-    # Each tensor's warm start: floats, and float32 arrays.
-    warm: dict[Key, dict[str, Any]] = field(default_factory=dict)
+    warm: dict[Key, MethodState] = field(default_factory=dict)
     last: Totals = Totals()
     total: Totals = Totals()
 
@@ -76,7 +79,7 @@ class EncoderState:
     # What a `Pending` was prepared against. A value, so that it lasts through copying.
     epoch: bytes = field(default_factory=new_epoch)
     # The globs that some step has had the chance to match.
-    judged: frozenset[str] = frozenset()
+    checked_globs: frozenset[str] = frozenset()
     # Former residuals' memory, so that a step need not ask the system for fresh pages. Whoever
     # wants one pops it.
     spares: dict[Key, Array] = field(default_factory=dict)
@@ -87,8 +90,6 @@ class EncoderState:
 
     def to_dict(self) -> dict[str, Any]:
         """Arrays become gradwire messages: plain bytes, exact, and checksummed."""
-        from ..encode import encode
-
         residuals = {}
         for key, (dtype, shape, values, positions) in self.residuals.items():
             tensor = (
@@ -101,8 +102,8 @@ class EncoderState:
             "step": self.step,
             "residuals": residuals,
             "warm": {
-                key: encode({name: np.asarray(item) for name, item in items.items()}, "raw")
-                for key, items in self.warm.items()
+                key: encode({name: np.asarray(x) for name, x in state.to_arrays().items()}, "raw")
+                for key, state in self.warm.items()
             },
             "last": asdict(self.last),
             "total": asdict(self.total),
@@ -133,9 +134,6 @@ class EncoderState:
 
 
 def _load(message: bytes) -> Any:
-    from ...format.wire.limits import Limits
-    from ...read.decode import decode
-
     # Raw values take a byte each, and a sparse entry counts eight more for its position.
     limits = Limits(max_bytes=4 * len(message), max_rank=64)
     return decode(message, dense=False, limits=limits)
@@ -154,7 +152,15 @@ def _residual(key: Key, saved: Mapping[str, Any]) -> Residual:
     return Residual(dtype, source.shape, _finite(source.values), source.positions)
 
 
-def _warm(message: bytes) -> dict[str, Any]:
-    return {
-        name: _finite(item) if item.ndim else float(item) for name, item in _load(message).items()
-    }
+class SavedState(NamedTuple):
+    """A method's state as it was loaded, until that method next takes it up."""
+
+    arrays: dict[str, Any]
+
+    def to_arrays(self) -> dict[str, Any]:
+        return self.arrays
+
+
+def _warm(message: bytes) -> SavedState:
+    arrays = _load(message).items()
+    return SavedState({name: _finite(x) if x.ndim else float(x) for name, x in arrays})

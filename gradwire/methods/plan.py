@@ -1,0 +1,67 @@
+"""What a method decides for a tensor, as plain data. `segments.encode_segment` makes its bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..format.header import Header
+from ..format.indices.seeded import Seeded
+from ..format.segment import EncodedSegment
+from ..format.values import Block, RawBlock
+from ..tensors.dtypes import Array
+from .context import Context
+
+# Long enough to hide a segment's framing and tables, short enough for its codes to stay in cache.
+SEGMENT_VALUES = 1 << 18
+
+
+class Rounding(Protocol):
+    """The parameters that a quantizer has chosen for a layer: a record, and never a closure."""
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        """The block for the layer's values from `offset` on. It may run on any thread."""
+
+
+class NoRounding(NamedTuple):
+    """`shrink` tries byte planes."""
+
+    shrink: bool = True
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        return RawBlock(values, self.shrink)
+
+
+class SegmentPlan(NamedTuple):
+    """The `values` of a range of a layer, which start at `offset` among all the layer's values.
+
+    `positions` are None for every position of the range; with `skip_zeros`, for those whose value
+    has a bit set. Those are found only when the segment is encoded, so they take no memory now.
+    """
+
+    layer: int
+    start: int
+    span: int
+    positions: Array | Seeded | None
+    values: Array
+    offset: int
+    rounding: Rounding
+    skip_zeros: bool = False
+
+
+# A method that must know sizes before it chooses has encoded its segments already.
+Layer = Sequence[SegmentPlan | EncodedSegment]
+
+
+class MethodState(Protocol):
+    """What a method remembers of a tensor, from one message of an `Encoder` to the next.
+
+    A method may be given another's state, or a saved one, and takes what it can use of its arrays.
+    """
+
+    def to_arrays(self) -> Mapping[str, Any]:
+        """Finite floats and arrays of them, under names that every later release must accept."""
+
+
+class Plan(NamedTuple):
+    header: Header
+    segments: Layer
+    state: MethodState | None = None

@@ -1,0 +1,40 @@
+"""`lossless` and `raw`: every bit kept. Alone in a codec, they go through `exact.plan_exact`."""
+
+from dataclasses import dataclass
+
+from ...format.values import Block, RawBlock
+from ...tensors.dtypes import Array
+from ...tensors.statistics import require_finite
+from ..context import Context
+from ..plan import Rounding
+from ..stage import Quantizer
+
+
+@dataclass(frozen=True)
+class Lossless(Quantizer):
+    """Every bit kept, in as few bytes as byte planes and sparsity allow."""
+
+    name = "lossless"
+    is_exact = True
+
+    @property
+    def overshoots(self) -> bool:
+        return False
+
+    def omega(self, d: int) -> float:
+        return 0.0
+
+    def prepare(self, values: Array, context: Context) -> Rounding:
+        return self
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        require_finite(values)
+        return RawBlock(values, self.shrinks)
+
+
+@dataclass(frozen=True)
+class Raw(Lossless):
+    """Every bit kept, with no attempt to shrink the values."""
+
+    name = "raw"
+    shrinks = False

@@ -1,0 +1,99 @@
+"""From a message's tensors to their plans: alone, or together where a budget spans them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..errors import GradwireError, InputError
+from ..methods.context import Context
+from ..methods.entries import Entries
+from ..methods.exact import plan_exact
+from ..methods.pipeline import plan_stages
+from ..methods.plan import MethodState, Plan
+from ..methods.prepared import Prepared
+from ..methods.rules import Rule
+from ..methods.stage import Layered, Quantizer
+from ..tensors.arrays import Source
+from ..tensors.dtypes import Array
+from ..tensors.structure import Key
+from .ties import checksums
+
+
+class Job(NamedTuple):
+    """One tensor to encode. An `Encoder` fills in the last two."""
+
+    rule: Rule
+    context: Context
+    source: Source
+    base: Array | None
+    with_residual: Entries | None = None
+    state: MethodState | None = None
+
+
+def plan_alone(job: Job) -> Plan:
+    codec, context = job.rule.codec, job.context
+    if codec.is_exact or not context.dtype.is_float:
+        plain = (
+            codec.is_exact
+            and isinstance(codec.quantizer, Quantizer)
+            and not codec.quantizer.shrinks
+        )
+        return plan_exact(context, job.source, job.base, not plain)
+    prepared = Prepared(*job[1:])
+    if isinstance(codec.quantizer, Layered):
+        return codec.quantizer.plan([prepared], 0)[0]
+    return plan_stages(codec, prepared)
+
+
+def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> dict[int, Plan]:
+    """Plans, by number, for the tensors under a budget. `only` is the rule if there is just one.
+
+    A budget codes a tied array once, and pays for it under each of its names.
+    """
+    # Even a message with no tensors is held to its budget.
+    groups: dict[Rule, dict[Key, Prepared]] = {only: {}} if only else {}
+    tied = {job.context.first_name for job in jobs if job.context.first_name != job.context.name}
+    for rule, context, source, base, entries, state in jobs:
+        if not rule.codec.spans_tensors:
+            continue
+        group = groups.setdefault(rule, {})
+        if first := group.get(context.first_name):
+            first.tied.append(context)
+            continue
+        if entries and context.first_name in tied:
+            # Segments may be views of these, which an Encoder overwrites after the first name.
+            entries = Entries(entries.values.copy(), entries.positions)
+        try:
+            group[context.first_name] = Prepared(context, source, base, entries, state)
+        except GradwireError as error:
+            raise error.at(context.name) from None
+    planned: dict[int, Plan] = {}
+    across: dict[Key, dict[Prepared, Plan]] = {}
+    for rule, group in groups.items():
+        method = rule.codec.quantizer
+        assert isinstance(method, Layered)
+        plans = method.plan(list(group.values()), framing)
+        for (name, prepared), plan in zip(group.items(), plans, strict=True):
+            planned[prepared.context.number] = plan
+            if name in tied:
+                # Its names may lie under several equal budgets.
+                found = across.setdefault(name, {})
+                found[prepared] = plan
+                common = method.safest(found) if len(found) > 1 else None
+                for one, own in found.items():
+                    chosen = common._replace(state=own.state) if common else own
+                    planned |= {context.number: chosen for context in (one.context, *one.tied)}
+    return planned
+
+
+def read_all(jobs: Iterable[Job]) -> list[Job]:
+    """A lazy mapping may read each tensor into one buffer, and so overwrite those before it."""
+    read = [(job, checksums(job.source)) for job in jobs]
+    for (_, context, source, *_), before in read:
+        # Error feedback has made a copy, and goes back to the tensor only for non-finite values.
+        copied = context.feedback and context.needs_reconstruction and not context.keep_nonfinite
+        if not copied and checksums(source) != before:
+            raise InputError(
+                "the mapping overwrote this tensor while giving a later one, and a budget or a "
+                "rule function reads them all first: give copies"
+            ).at(context.name)
+    return [job for job, _ in read]
