@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .read.inspection import Field, LayerInfo, MessageInfo, TensorInfo, annotate, inspect
     from .read.salvage.recover import salvage
     from .read.salvage.result import LostBytes, LostTensors, PartialTensor, Salvaged
+    from .write.atomic import AtomicFile
     from .write.encode import encode
     from .write.feedback.encoder import Encoder, Pending
     from .write.feedback.state import Stats, Totals
@@ -50,6 +51,7 @@ _LATER = {
     "read.accumulator": ("Accumulator",),
     "write.feedback.encoder": ("Encoder", "Pending"),
     "write.feedback.state": ("Stats", "Totals"),
+    "write.atomic": ("AtomicFile",),
     "write.encode": ("encode",),
     "read.inspection": ("Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"),
     "methods.catalog": ("catalog", "register_method"),
@@ -63,6 +65,7 @@ _LATER = {
 
 __all__ = [
     "Accumulator",
+    "AtomicFile",
     "BudgetError",
     "Codec",
     "CodecError",

@@ -33,7 +33,7 @@ def test_nothing_in_the_core_imports_torch():
         "Accumulator(x).add(Encoder('topk_int8').encode(x))"
     )
     assert b"gradwire.methods.selectors.topk" in loaded
-    assert not {b"torch", b"flwr", b"rich"} & set(loaded)
+    assert not {b"torch", b"flwr", b"rich", b"tqdm"} & set(loaded)
 
 
 def test_every_public_name_resolves_and_no_other_does():

@@ -1,24 +1,26 @@
 """Paths and pipes. An input can always seek, and an output appears whole or not at all."""
 
-import mmap
 import os
 import shutil
 import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import IO, TypeAlias
 
-from .failures import Failure
+import gradwire as gw
+
+from .errors import Failure, errors_about
 
 File: TypeAlias = IO[bytes]
+_EXISTS = "the file exists: pass --force to replace it"
 
 
 @contextmanager
 def open_input(path: str) -> Iterator[File]:
     """A pipe is copied to a temporary file first, so that it need not fit in memory."""
-    with ExitStack() as stack:
+    with errors_about(path), ExitStack() as stack:
         file: File = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         if file.isatty():
             raise Failure("the input is a terminal: pipe a file in, or name one")
@@ -34,11 +36,6 @@ def length_of(file: File) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def mapped(file: File) -> mmap.mmap | bytes:
-    """The whole file as a buffer, whose pages the system may drop and read again."""
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if length_of(file) else b""
-
-
 def _identity(file: str | IO[str]) -> tuple[int, int] | None:
     """None for what keeps no data: a terminal or a socket may well be both input and output."""
     try:
@@ -49,7 +46,7 @@ def _identity(file: str | IO[str]) -> tuple[int, int] | None:
     return (found.st_dev, found.st_ino) if keeps_data else None
 
 
-def _is_among(output: str | IO[str], inputs: Iterable[str | None]) -> bool:
+def _is_input(output: str | IO[str], inputs: Iterable[str | None]) -> bool:
     found = _identity(output)
     return found is not None and any(
         found == _identity(sys.stdin if path == "-" else path) for path in inputs if path
@@ -58,87 +55,57 @@ def _is_among(output: str | IO[str], inputs: Iterable[str | None]) -> bool:
 
 def check_standard_streams(inputs: Sequence[str | None]) -> None:
     """Refuses `>> input` and its like, before anything is printed."""
-    if _is_among(sys.stderr, inputs):
+    if _is_input(sys.stderr, inputs):
         # Even the complaint would damage the input, so the exit code alone must tell.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         raise Failure("standard error would write into an input")
-    if _is_among(sys.stdout, inputs):
+    if _is_input(sys.stdout, inputs):
         raise Failure("standard output would write into an input: redirect it to another file")
+    if inputs.count("-") > 1:
+        raise Failure("only one input can be standard input")
 
 
 class Output:
-    """Refuses a target at once, before any work. Not even `force` replaces a file in `keep`."""
+    """Where a command writes, checked before any work. Not even `force` replaces one of `keep`."""
 
     def __init__(self, path: str, force: bool, keep: Iterable[str | None] = ()) -> None:
         self.path, self._force = path, force
         self.label = "standard output" if path == "-" else path
         self._is_stream = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
-        self.check_spares(keep)
+        self.refuse_inputs(keep)
         if path == "-":
             if sys.stdout.isatty():
                 raise Failure("the output is binary, and would go to a terminal: redirect it")
         elif os.path.isdir(path) or not os.path.basename(path):
             raise Failure(f"the output {path!r} is not a file's name")
-        elif not self._is_stream and os.path.lexists(path):
-            if not force:
-                raise self._exists()
+        elif not self._is_stream and not force and os.path.lexists(path):
+            raise Failure(_EXISTS, source=path)
         elif not self._is_stream and not os.path.isdir(os.path.dirname(path) or "."):
             raise Failure("there is no such folder", source=os.path.dirname(path))
 
-    def check_spares(self, inputs: Iterable[str | None]) -> None:
+    def refuse_inputs(self, inputs: Iterable[str | None]) -> None:
         """Standard output is left to `check_standard_streams`."""
-        if self.path != "-" and _is_among(os.path.realpath(self.path), inputs):
+        if self.path != "-" and _is_input(os.path.realpath(self.path), inputs):
             raise Failure("the output would replace an input", source=self.path)
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[File]:
         """With `seekable`, a pipe gets its bytes only once they are all known."""
         try:
-            with self._stream(seekable) if self._is_stream else self._replacement() as file:
-                yield file
+            with ExitStack() as stack:
+                file: File = sys.stdout.buffer
+                if self.path != "-":
+                    file = stack.enter_context(gw.AtomicFile(self.path, overwrite=self._force))
+                if seekable and self._is_stream:
+                    copy = stack.enter_context(tempfile.TemporaryFile())
+                    yield copy
+                    copy.seek(0)
+                    shutil.copyfileobj(copy, file)
+                else:
+                    yield file
+                file.flush()
+        except FileExistsError:
+            raise Failure(_EXISTS, source=self.path) from None
         except OSError as error:
             # The temporary file's name would mean nothing to the user.
             raise OSError(error.errno, error.strerror or str(error), self.label) from None
-
-    def _exists(self) -> Failure:
-        return Failure("the file exists: pass --force to replace it", source=self.path)
-
-    @contextmanager
-    def _stream(self, seekable: bool) -> Iterator[File]:
-        with ExitStack() as stack:
-            is_pipe = self.path == "-"
-            stream = sys.stdout.buffer if is_pipe else stack.enter_context(open(self.path, "wb"))
-            if seekable:
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                yield copy
-                copy.seek(0)
-                shutil.copyfileobj(copy, stream)
-            else:
-                yield stream
-            stream.flush()
-
-    @contextmanager
-    def _replacement(self) -> Iterator[File]:
-        target = os.path.realpath(self.path)
-        temporary = os.path.join(os.path.dirname(target), f".gradwire-{os.urandom(8).hex()}.tmp")
-        try:
-            with open(temporary, "xb") as file:
-                with suppress(OSError):
-                    shutil.copymode(target, temporary)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            self._publish(temporary, target)
-        finally:
-            with suppress(OSError):
-                os.unlink(temporary)
-
-    def _publish(self, temporary: str, target: str) -> None:
-        if not self._force:
-            # Unlike a rename, a link fails if the name was taken while the work ran.
-            with suppress(OSError):
-                return os.link(temporary, target)
-            # Either it was, or this file system has no links.
-            if os.path.lexists(target):
-                raise self._exists()
-        os.replace(temporary, target)

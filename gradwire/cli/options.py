@@ -1,13 +1,20 @@
-"""Options that several commands share."""
+"""The types of arguments, and the options that several commands share."""
 
 import argparse
+import re
+from typing import Any
 
 import gradwire as gw
 
-from .failures import Failure
+from .errors import Failure
 
 INPUT_HELP = "a safetensors, .npy, .npz, torch or gradwire file; - is standard input"
 MESSAGE_HELP = "a gradwire message; - is standard input"
+
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SPEED = re.compile(
+    r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*((?i:[kmg]i|[kmgt]|))((?i:bits?|bytes?)|[bB])(?i:/s|/sec|ps)?"
+)
 
 
 def codec(text: str) -> gw.Codec:
@@ -17,49 +24,38 @@ def codec(text: str) -> gw.Codec:
         raise Failure(f"{error} (see `gradwire codecs`)") from None
 
 
+def bits_per_second(text: str) -> float:
+    found = _SPEED.fullmatch(text.strip())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"expected a speed like 100Mbit or 12MB/s, not {text!r}")
+    number, prefix, unit = found.groups()
+    # A lone b or B tells bits from bytes only if the writer minded case, as in Mb/s or MB/s.
+    if len(unit) == 1 and (
+        text.endswith("PS") or (prefix.islower() and unit == "b" and "bps" not in text)
+    ):
+        raise argparse.ArgumentTypeError(f"{text!r} could be bits or bytes: spell the unit out")
+    in_bytes = unit == "B" or unit.lower().startswith("byte")
+    return float(number) * _PREFIXES[prefix.lower()] * (8 if in_bytes else 1)
+
+
 def _thread_count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
 
 
-def add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", help="where to write; - is standard output"
-    )
-    add_force(parser)
+_SHORT = {"--output": ["-o"], "--force": ["-f"], "--quiet": ["-q"]}
+_SHARED: dict[str, dict[str, Any]] = {
+    "--output": dict(required=True, metavar="OUT", help="where to write; - is standard output"),
+    "--force": dict(action="store_true", help="replace an existing file"),
+    "--base": dict(metavar="FILE", help="the checkpoint that the message is a difference from"),
+    "--no-limits": dict(action="store_true", help="trust the message, however much it asks for"),
+    "--threads": dict(type=_thread_count, metavar="N", help="default: one a core, at most 8"),
+    "--quiet": dict(action="store_true", help="print no progress or summary"),
+    "--json": dict(action="store_true", help="print JSON in place of the table"),
+}
 
 
-def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-f", "--force", action="store_true", help="replace an existing file")
-
-
-def add_base(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--base", metavar="FILE", help="the checkpoint that the message is a difference from"
-    )
-
-
-def add_limits(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-limits", action="store_true", help="trust the message, however much it asks for"
-    )
-
-
-def add_threads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--threads", type=_thread_count, metavar="N", help="default: one a core, at most 8"
-    )
-
-
-def add_quiet(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-q", "--quiet", action="store_true", help="print no progress or summary")
-
-
-def add_json(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-
-
-def check_one_pipe(*paths: str | None) -> None:
-    if paths.count("-") > 1:
-        raise Failure("only one input can be standard input")
+def add(parser: argparse._ActionsContainer, *flags: str) -> None:
+    for flag in flags:
+        parser.add_argument(*_SHORT.get(flag, ()), flag, **_SHARED[flag])

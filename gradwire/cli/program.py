@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import gradwire as gw
 
 from .commands import codecs, compare, decode, demo, encode, inspect, verify
-from .failures import EXPECTED, Exit, Failure, report
+from .errors import EXPECTED, Exit, Failure, report
 from .files import check_standard_streams
 
 _COMMANDS = {
@@ -30,8 +30,6 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: +"):
-            message += "; put the whole codec in quotes"
         raise Failure(f"{message} (see `{self.prog} --help`)")
 
 
@@ -64,18 +62,21 @@ def _run(arguments: Sequence[str]) -> int:
         hint = f"did you mean `{near[0]}`?" if near else f"the commands are {', '.join(_COMMANDS)}"
         raise Failure(f"there is no command {arguments[0]!r}: {hint}")
     try:
-        options = parser.parse_args(arguments)
+        args, unknown = parser.parse_known_args(arguments)
     except SystemExit:  # --help or --version has been printed.
         return Exit.DONE
-    if options.command is None:
+    if unknown:
+        hint = "; put the whole codec in quotes" if unknown[0].startswith("+") else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if args.command is None:
         parser.error("a command is needed")
-    given = vars(options)
-    check_standard_streams([given.get("input"), *given.get("inputs", ()), given.get("base")])
-    return int(_COMMANDS[options.command].run(options))
+    paths = vars(args)
+    check_standard_streams([paths.get("input"), *paths.get("inputs", ()), paths.get("base")])
+    return int(_COMMANDS[args.command].run(args) or Exit.DONE)
 
 
 @contextmanager
-def _unwinding_on_termination() -> Iterator[None]:
+def _exit_on_sigterm() -> Iterator[None]:
     """SIGTERM would otherwise end the process with its temporary file still there."""
 
     def leave(number: int, frame: Any) -> NoReturn:
@@ -98,7 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A name may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _unwinding_on_termination():
+        with _exit_on_sigterm():
             code = _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
         return code

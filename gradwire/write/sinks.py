@@ -2,13 +2,12 @@
 
 import io
 import os
-import stat
-from contextlib import suppress
 from typing import Any
 
 from .._kernels import native
 from ..errors import InputError
 from ..tensors.dtypes import Buffer
+from .atomic import AtomicFile
 
 # Small records are gathered, so that a socket does not get a packet for each header.
 _GATHER = 1 << 16
@@ -18,7 +17,7 @@ _LONG, _ROOM = 16 << 20, 40 << 20
 
 
 class MemorySink:
-    """A BytesIO grows in place and hands over its buffer, so the output is never held twice.
+    """Bytes in memory. A BytesIO hands over its buffer, so the output is never held twice.
 
     A long message moves once, to memory in huge pages. Faulting in small ones can take
     several times as long as encoding.
@@ -40,16 +39,17 @@ class MemorySink:
 
 
 class StreamSink:
-    """A file object or socket, which stays open."""
+    """A file object or socket, which stays open. `size` counts the bytes that it has taken."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._held = stream, bytearray()
+        self._stream, self._held, self.size = stream, bytearray(), 0
         if not hasattr(stream, "write") and not hasattr(stream, "sendall"):
             raise InputError(f"expected a path, a file or a socket, not {type(stream).__name__}")
         if hasattr(stream, "encoding"):
             raise InputError("the file is open for text: open it with 'wb', or use its .buffer")
 
     def write(self, data: Buffer) -> None:
+        self.size += len(data)
         if len(data) < _GATHER:
             self._held += memoryview(data)
         if len(data) >= _GATHER or len(self._held) >= _GATHER:
@@ -86,55 +86,18 @@ class StreamSink:
 
 
 class PathSink(StreamSink):
-    """A new file beside the target, which takes the target's place only when it is whole."""
-
-    _temporary: str | None = None
+    """A file that is replaced only when the message is whole."""
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
-        if os.fspath(path).endswith(os.sep):
-            raise InputError(f"expected the path of a file, not of a folder: {os.fspath(path)!r}")
-        try:
-            mode: int | None = os.stat(path).st_mode
-        except FileNotFoundError:
-            mode = None
-        self._target, self._process = os.path.realpath(path), os.getpid()
-        if mode is not None and not stat.S_ISREG(mode):
-            # A pipe or a device cannot be replaced.
-            super().__init__(open(path, "wb", buffering=0))  # noqa: SIM115
-            return
-        folder = os.path.dirname(self._target)
-        self._temporary = os.path.join(folder, f".gradwire-{os.urandom(8).hex()}.tmp")
-        try:
-            super().__init__(open(self._temporary, "xb", buffering=0))  # noqa: SIM115
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        if mode is not None:
-            with suppress(OSError):
-                os.chmod(self._temporary, stat.S_IMODE(mode))
+        self._atomic = AtomicFile(path, buffering=0)
+        super().__init__(self._atomic.file)
 
     def commit(self) -> None:
         self.flush()
-        if self._temporary:
-            os.fsync(self._stream.fileno())
-        self._stream.close()
-        if self._temporary:
-            os.replace(self._temporary, self._target)
-            self._temporary = None
+        self._atomic.commit()
 
     def abandon(self) -> None:
-        # There is no stream if the constructor was interrupted.
-        with suppress(OSError, AttributeError):
-            self._stream.close()
-        if self._temporary:
-            with suppress(OSError):
-                os.unlink(self._temporary)
-            self._temporary = None
-
-    def __del__(self) -> None:
-        # Not weakref.finalize, which could run before an exit handler that closes the writer.
-        # A forked child leaves the file to its parent.
-        if self._temporary and self._process == os.getpid():
-            self.abandon()
+        self._atomic.abandon()
 
 
 def open_sink(target: Any) -> StreamSink:

@@ -13,7 +13,7 @@ from .message import MessageWriter
 from .sinks import open_sink
 
 
-def _one_at_a_time(codec: Codec) -> None:
+def _refuse_total_bytes(codec: Codec) -> None:
     if codec.total_bytes is not None:
         raise CodecError(
             "a Writer cannot share budget(bytes=) among tensors that it has not seen: "
@@ -49,7 +49,7 @@ class Writer:
         if structure not in STRUCTURES:
             raise InputError(f"structure must be one of {', '.join(STRUCTURES)}, not {structure!r}")
         self._structure = STRUCTURES.index(structure)
-        self._rules = Rules(codec, _one_at_a_time)
+        self._rules = Rules(codec, _refuse_total_bytes)
         self._message = MessageWriter(
             self._structure,
             metadata=metadata,
@@ -63,7 +63,12 @@ class Writer:
         self._sink = open_sink(target)
         self._state, self._broken = "open", False
         self._lock, self._writing = threading.RLock(), False
-        self._guarded(lambda: self._message.start(self._sink.write))
+        self._run_or_abandon(lambda: self._message.start(self._sink.write))
+
+    @property
+    def size(self) -> int:
+        """The bytes of the message so far, which a pipe or a socket cannot tell."""
+        return self._sink.size
 
     def write(self, name: str | None, tensor: Any, codec: CodecLike | None = None) -> None:
         """`name` is None outside a mapping. `codec` replaces the writer's for this tensor."""
@@ -95,7 +100,7 @@ class Writer:
                     raise InputError("a message of one tensor was given none")
                 # Until it is closed, so that a second try cannot end the message twice.
                 self._state, self._broken = "abandoned", True
-                self._guarded(self._rules.warn_unused, self._message.end, self._sink.commit)
+                self._run_or_abandon(self._rules.warn_unused, self._message.end, self._sink.commit)
                 self._state = "closed"
 
     def abandon(self) -> None:
@@ -128,14 +133,14 @@ class Writer:
             raise InputError("only a mapping has names, and only a mapping or list a second tensor")
         if key in self._names:
             raise InputError("a tensor of this name was written already").at(key)
-        rules = self._rules if codec is None else Rules(codec, _one_at_a_time)
+        rules = self._rules if codec is None else Rules(codec, _refuse_total_bytes)
         ((job, plan),) = self._message.plans([(key, tensor)], rules)
         records = list(self._message.records(job.context, plan))
         begun.append(key)
-        self._guarded(lambda: self._message.add(records), self._sink.flush)
+        self._run_or_abandon(lambda: self._message.add(records), self._sink.flush)
         self._names.add(key)
 
-    def _guarded(self, *steps: Callable[[], object]) -> None:
+    def _run_or_abandon(self, *steps: Callable[[], object]) -> None:
         """After a failed write the stream is in an unknown place, so nothing more may follow."""
         try:
             for step in steps:

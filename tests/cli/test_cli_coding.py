@@ -67,6 +67,7 @@ def test_mistakes(cli, tensors, arguments, words):
     cli.refuses(2, words, *ENCODE, *arguments)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_rule_that_repeats_an_earlier_one_is_no_mistake(cli, tensors):
     cli(*ENCODE, "--rule", "fc.*=raw", "--rule", "*.bias=raw")
 
@@ -182,6 +183,13 @@ def test_salvage_succeeds_when_no_tensor_is_lost(cli, tensors, same, suffix):
     Path("m.gw").write_bytes(gw.encode(tensors) + suffix)
     cli(*DECODE, "--salvage")
     same(decoded(), sorted(tensors.items()))
+
+
+def test_salvage_names_the_option_that_lifts_a_limit(cli):
+    data = gw.encode({"small": np.ones(1), "vast": gw.Sparse([0], [1.0], (1 << 40,))}, "raw")
+    Path("m.gw").write_bytes(data)
+    flip(30)
+    assert "pass --no-limits" in cli.run(*DECODE, "--salvage").err
 
 
 def test_salvage_keeps_a_lists_numbers(cli):

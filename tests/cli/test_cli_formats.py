@@ -134,6 +134,7 @@ def test_a_message_is_an_input_too(cli, same):
 
 ONE = npy_bytes(np.ones(4))
 OBJECTS = npy_bytes(np.array([{}]))
+VAST = b"(0, 99999999999999999999,), }"
 REFUSED = {
     "empty": (2, "is empty", b""),
     "text": (2, "not a safetensors, .npy", b"1,2,3\n"),
@@ -148,6 +149,8 @@ REFUSED = {
     "npy cut": (1, "is cut", ONE[:-1]),
     "npy header cut": (1, "header", ONE[:20]),
     "npy vast": (1, "is cut", ONE.replace(b"(4,), }" + b" " * 12, b"(4000000000000,), }")),
+    "npy vast and empty": (1, "cannot be read", ONE[:128].replace(b"(4,), }" + b" " * 22, VAST)),
+    "npy version": (1, "version", npy_bytes(np.ones(4), version=(2, 0)).replace(b"Y\2", b"Y\7")),
     "two in one npy": (1, "several arrays", ONE + ONE),
     "npz cut": (1, "cut or damaged", zip_bytes(("w.npy", ONE))[:-30]),
     "npz crc": (1, "CRC", zip_bytes(("w.npy", ONE)).replace(b"\xf0?", b"\xf0@", 1)),

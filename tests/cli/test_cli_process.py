@@ -3,10 +3,11 @@
 import ast
 import errno
 import os
+import select
 import signal
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -147,18 +148,49 @@ def test_a_reader_that_leaves_early_gets_no_complaint(cli, tensors):
     assert (ran.returncode, ran.stderr) == (141, b"")
 
 
-@posix
-def test_a_terminal_gets_a_bar_and_no_binary(cli, tensors, monkeypatch):
+def first_drawing(monkeypatch, words, label, total=0, done=0):
+    """All that a terminal is sent, from the start of a bar until it shows `words` and is closed."""
+    import termios
+
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.01)
-    during_save(monkeypatch, lambda: time.sleep(0.2))
-    assert "\r" not in cli(*ENCODE).err
     master, slave = os.openpty()
+    termios.tcsetwinsize(slave, (24, 80))
     with open(slave, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
-        cli(*ENCODE, "--force")
-    assert b"\r[####" in os.read(master, 1 << 16)
+        with progress.Progress(label, total) as bar:
+            bar.done, seen = done, b""
+            while words not in seen:
+                assert select.select([master], [], [], 60)[0], seen
+                seen += os.read(master, 1 << 16)
     os.close(master)
+    return seen.decode()
+
+
+@posix
+@pytest.mark.parametrize(("total", "words"), [(4, b" 75%|"), (0, b": 00:0")])
+def test_a_name_stays_text_in_a_bar(monkeypatch, total, words):
+    seen = first_drawing(monkeypatch, words, "\x1b[2J\n\u202e{bar}", total, 3)
+    assert "\r\\x1b[2J\\n\\u202e{bar}: " in seen
+    assert seen.replace("\r", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("terminal", "flags", "shown"), [(True, [], True), (True, ["-q"], False), (False, [], False)]
+)
+def test_only_a_terminal_gets_a_bar(cli, tensors, monkeypatch, terminal, flags, shown):
+    drawn = threading.Event()
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "printable", lambda label: drawn.set() or label)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    during_save(monkeypatch, lambda: drawn.wait(60 if shown else 0.1))
+    err = cli(*ENCODE, *flags).err
+    assert (drawn.is_set(), "\rencoding: " in err) == (shown, shown)
+
+
+@posix
+def test_a_terminal_gets_no_binary(cli, tensors, monkeypatch):
     master, slave = os.openpty()
     with open(slave, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", terminal)

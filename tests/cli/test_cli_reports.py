@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradwire as gw
-from gradwire.cli.links import bits_per_second
+from gradwire.cli.options import bits_per_second
 
 
 def compared(cli, *arguments):

@@ -1,1 +1,1 @@
-"""One module a command. Its docstring is its help, and it has `add_arguments` and `run`."""
+"""One module a command: its help as the docstring, `add_arguments`, and `run` with any `Exit`."""

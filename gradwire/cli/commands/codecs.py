@@ -8,7 +8,6 @@ import textwrap
 import gradwire as gw
 
 from .. import options
-from ..failures import Exit
 from ..text import show
 
 _HEADINGS = {
@@ -21,14 +20,14 @@ _HEADINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_json(parser)
+    options.add(parser, "--json")
 
 
-def run(given: argparse.Namespace) -> Exit:
+def run(args: argparse.Namespace) -> None:
     listings = gw.catalog()
-    if given.json:
+    if args.json:
         print(json.dumps([one._asdict() for one in listings], indent=2))
-        return Exit.DONE
+        return
     width = max(min(shutil.get_terminal_size().columns, 100) - 7, 20)
     show("A codec is transform + selector + quantizer + index(...) + coder(...), in that")
     show('order, each of them optional: "topk(ratio=1%) + affine(bits=8)".')
@@ -42,4 +41,3 @@ def run(given: argparse.Namespace) -> Exit:
     show()
     for kind in ("index", "coder"):
         show(f"{kind}(...) takes {', '.join(one.name for one in listings if one.kind == kind)}")
-    return Exit.DONE

@@ -6,11 +6,10 @@ import os
 from dataclasses import asdict
 
 from .. import options
-from ..failures import Exit, Failure, blaming
-from ..formats.choosing import open_base, open_checkpoint
-from ..links import bits_per_second
-from ..measuring import measure, show_measurements
-from ..plotting import Plot
+from ..benchmark import measure, show_measurements
+from ..errors import Failure
+from ..formats.registry import open_base, open_checkpoint
+from ..plot import Plot
 from ..text import counted, show, size
 
 _CODECS = (
@@ -38,16 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base", metavar="FILE", help="send the difference from this checkpoint")
     parser.add_argument(
         "--link",
-        type=bits_per_second,
+        type=options.bits_per_second,
         metavar="SPEED",
         help="such as 100Mbit: add the time to encode, send and decode",
     )
     parser.add_argument("--plot", metavar="IMAGE", help="draw error against bits: .png, .svg, .pdf")
-    options.add_force(parser)
-    options.add_json(parser)
-    options.add_limits(parser)
-    options.add_threads(parser)
-    options.add_quiet(parser)
+    options.add(parser, "--force", "--json", "--no-limits", "--threads", "--quiet")
 
 
 def _checked(text: str) -> str:
@@ -56,32 +51,29 @@ def _checked(text: str) -> str:
     return " ".join(text.split())
 
 
-def run(given: argparse.Namespace) -> Exit:
-    options.check_one_pipe(given.input, given.base)
-    plot = None if given.plot is None else Plot(given.plot, given.force, [given.input, given.base])
+def run(args: argparse.Namespace) -> None:
+    plot = None if args.plot is None else Plot(args.plot, args.force, [args.input, args.base])
     with (
-        open_checkpoint(given.input, given.no_limits) as tensors,
-        open_base(given.base, given.no_limits) as base,
-        blaming(given.input),
+        open_base(args.base, args.no_limits) as base,
+        open_checkpoint(args.input, args.no_limits) as tensors,
     ):
         if not tensors.value_count:
             raise Failure("the file holds no values")
-        found = measure(tensors, given.codec or _CODECS, base, given.threads, given.quiet)
+        found = measure(tensors, args.codec or _CODECS, base, args.threads, args.quiet)
         if not found:
             raise Failure("the tensors are too small for every one of these budgets")
-    name = "standard input" if given.input == "-" else os.path.basename(given.input)
+    name = "standard input" if args.input == "-" else os.path.basename(args.input)
     title = f"{name}: {counted(len(tensors), 'tensor')}, {counted(tensors.value_count, 'value')}"
-    if given.json:
+    if args.json:
         rows = [asdict(one) for one in found]
-        for row, one in zip(rows, found, strict=True) if given.link else ():
-            row["total_seconds"] = one.seconds_over(given.link)
+        for row, one in zip(rows, found, strict=True) if args.link else ():
+            row["total_seconds"] = one.seconds_over(args.link)
         print(json.dumps(rows, indent=2))
     else:
         show(f"{title}, {size(tensors.nbytes)}")
         show()
-        show_measurements(found, given.link)
+        show_measurements(found, args.link)
         show()
         show(f"error is |x - decoded|^2 / |x{'' if base is None else ' - base'}|^2.")
     if plot:
         plot.draw(found, title)
-    return Exit.DONE

@@ -5,9 +5,8 @@ from importlib import resources
 
 import gradwire as gw
 
-from ..failures import Exit
-from ..formats.choosing import open_checkpoint
-from ..measuring import measure, show_measurements
+from ..benchmark import measure, show_measurements
+from ..formats.registry import open_checkpoint
 from ..text import counted, show, size
 
 _CODECS = (
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
-def run(given: argparse.Namespace) -> Exit:
+def run(args: argparse.Namespace) -> None:
     sample = resources.files("gradwire.cli") / "demo_sample.npz"
     with resources.as_file(sample) as path, open_checkpoint(str(path)) as tensors:
         found = measure(tensors, _CODECS, threads=1)
@@ -37,4 +36,3 @@ def run(given: argparse.Namespace) -> Exit:
     show()
     show(f"error is |x - decoded|^2 / |x|^2. Times are with the {gw.simd_level()} kernels.")
     show("Try your own tensors with: gradwire compare FILE")
-    return Exit.DONE

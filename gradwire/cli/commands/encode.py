@@ -10,10 +10,10 @@ from typing import Any
 import gradwire as gw
 
 from .. import options
-from ..failures import Exit, Failure, blaming
+from ..errors import Exit, Failure
 from ..files import File, Output
 from ..formats.checkpoint import Array, Checkpoint
-from ..formats.choosing import open_base, open_checkpoint
+from ..formats.registry import open_base, open_checkpoint
 from ..progress import Progress
 from ..text import counted, figure, say, size
 
@@ -22,7 +22,7 @@ _SHOWN_LOSSES = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN", help=options.INPUT_HELP)
-    options.add_output(parser)
+    options.add(parser, "--output", "--force")
     parser.add_argument(
         "-c",
         "--codec",
@@ -56,9 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether a lossy codec refuses NaN and infinity (the default) or keeps them",
     )
     parser.add_argument("--seed", type=int, help="fix every random choice")
-    options.add_limits(parser)
-    options.add_threads(parser)
-    options.add_quiet(parser)
+    options.add(parser, "--no-limits", "--threads", "--quiet")
 
 
 def _rule(text: str) -> tuple[str, gw.Codec]:
@@ -68,54 +66,49 @@ def _rule(text: str) -> tuple[str, gw.Codec]:
     return glob, options.codec(codec)
 
 
-def run(given: argparse.Namespace) -> Exit:
-    options.check_one_pipe(given.input, given.base)
-    output = Output(given.output, given.force, keep=[given.input, given.base])
+def run(args: argparse.Namespace) -> None:
+    output = Output(args.output, args.force, keep=[args.input, args.base])
     with (
-        Progress("encoding", quiet=given.quiet) as progress,
-        open_checkpoint(given.input, given.no_limits) as source,
-        open_base(given.base, given.no_limits) as base,
-        blaming(given.input),
+        Progress("encoding", quiet=args.quiet) as progress,
+        open_base(args.base, args.no_limits) as base,
+        open_checkpoint(args.input, args.no_limits) as source,
     ):
         if not source:
             raise Failure("the file holds no tensors")
-        rules = _rules(given, source)
+        rules = _rules(args, source)
         settings = {
-            "metadata": None if given.tensors_only else _checked_metadata(source),
-            "seed": given.seed,
-            "nonfinite": given.nonfinite,
+            "metadata": None if args.tensors_only else _checked_metadata(source),
+            "seed": args.seed,
+            "nonfinite": args.nonfinite,
             "base": None if base is None else base.as_base_of(source.structure),
-            "threads": given.threads,
+            "threads": args.threads,
         }
-        tensors = _counted(source, progress)
+        tensors = _with_progress(source, progress)
         with output.open() as file:
-            if given.per_tensor:
-                written = _write_each(file, tensors, rules, settings)
-            else:
-                written = _write_together(file, tensors, rules, settings)
-    if not given.tensors_only:
+            write = _write_each if args.per_tensor else _write_together
+            written = write(file, tensors, rules, settings)
+    if not args.tensors_only:
         _note_losses(source.losses)
-    if not given.quiet:
+    if not args.quiet:
         rate = f", {figure(8 * written / source.value_count)} bits a value" if source.nbytes else ""
-        sizes = (
-            f"{size(source.nbytes)} -> {size(written)} ({figure(source.nbytes / written)}x{rate})"
-        )
-        say(f"{output.label}: {counted(len(source), 'tensor')}, {sizes}")
-    return Exit.DONE
+        sizes = f"{size(source.nbytes)} -> {size(written)} ({figure(source.nbytes / written)}x"
+        say(f"{output.label}: {counted(len(source), 'tensor')}, {sizes}{rate})")
 
 
-def _rules(given: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]:
+def _rules(args: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]:
     rules: dict[str, gw.Codec] = {}
     chosen: dict[str, gw.Codec] = {}
-    for glob, codec in given.rule:
+    for glob, codec in args.rule:
         # A mistyped or misplaced rule would leave lossy what the user meant to keep exact.
         names = [name for name in source if glob == name or fnmatchcase(name, glob)]
         if not names:
             raise Failure(f"no tensor's name matches {glob!r}; the first is {next(iter(source))!r}")
+        # The library warns of a glob that is left no name, as when a rule repeats another.
+        if not chosen.keys() >= set(names):
+            rules[glob] = codec
         if codec not in [chosen.setdefault(name, codec) for name in names]:
             raise Failure(f"earlier rules take every name that {glob!r} matches: put it first")
-        rules.setdefault(glob, codec)
-    rules.setdefault("*", given.codec)
+    rules.setdefault("*", args.codec)
     return rules
 
 
@@ -136,35 +129,23 @@ def _note_losses(losses: list[str]) -> None:
         say(f"note: and {counted(len(rest), 'more such change')}")
 
 
-def _counted(source: Checkpoint, progress: Progress) -> Checkpoint:
+def _with_progress(source: Checkpoint, progress: Progress) -> Checkpoint:
     """Asking for a tensor shows that the one before it is done."""
     progress.total, fetched = source.nbytes, 0
 
     def fetch(name: str) -> Array:
         nonlocal fetched
         progress.done = fetched
-        fetched += source.forms[name].nbytes
+        fetched += source.specs[name].nbytes
         return source[name]
 
     return replace(source, fetch=fetch)
 
 
-class _Counting:
-    """A pipe cannot tell how much has gone into it."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self.count = file, 0
-
-    def write(self, data: memoryview) -> int:
-        taken = self._file.write(data)
-        self.count += taken
-        return taken
-
-
 def _write_together(
     file: File, tensors: Checkpoint, rules: dict[str, gw.Codec], settings: dict[str, Any]
 ) -> int:
-    holds_all = any(str(codec).startswith("budget(") for codec in rules.values())
+    holds_all = any(codec.spans_tensors for codec in rules.values())
     try:
         if holds_all:
             _check_memory(tensors)
@@ -190,12 +171,10 @@ def _check_memory(tensors: Checkpoint) -> None:
 def _write_each(
     file: File, tensors: Checkpoint, rules: dict[str, gw.Codec], settings: dict[str, Any]
 ) -> int:
-    sink, exact = _Counting(file), 0
-    try:
-        writer = gw.Writer(sink, rules, structure=tensors.structure, **settings)
-    except gw.CodecError:
-        raise Failure("--per-tensor takes budget(bits=) or budget(error=), not bytes=") from None
-    with writer:
+    if any(codec.total_bytes is not None for codec in rules.values()):
+        raise Failure("--per-tensor takes budget(bits=) or budget(error=), not bytes=")
+    exact = 0
+    with gw.Writer(file, rules, structure=tensors.structure, **settings) as writer:
         for name, tensor in tensors.items():
             key = name if tensors.structure == "mapping" else None
             try:
@@ -205,4 +184,4 @@ def _write_each(
                 exact += 1
     if exact:
         say(f"note: {counted(exact, 'tensor')} went lossless, being too small for a budget")
-    return sink.count
+    return writer.size

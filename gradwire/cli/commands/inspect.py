@@ -9,9 +9,7 @@ from typing import Any
 import gradwire as gw
 
 from .. import options
-from ..failures import Exit, blaming
-from ..files import mapped, open_input
-from ..messages import limits_for, metadata_of, one_message
+from ..formats.message_file import metadata_of, open_message
 from ..progress import Progress
 from ..text import counted, figure, show, show_table
 
@@ -23,29 +21,22 @@ _MAX_DEPTH = 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN.gw", help=options.MESSAGE_HELP)
     style = parser.add_mutually_exclusive_group()
-    options.add_json(style)
+    options.add(style, "--json")
     style.add_argument("--hex", action="store_true", help="list every field beside its bytes")
-    options.add_limits(parser)
+    options.add(parser, "--no-limits")
 
 
-def run(given: argparse.Namespace) -> Exit:
-    with (
-        Progress("reading"),
-        open_input(given.input) as file,
-        blaming(given.input),
-        one_message(file),
-    ):
-        data, limits = mapped(file), limits_for(file, given.no_limits)
-        found = (gw.annotate if given.hex else gw.inspect)(data, limits=limits)
+def run(args: argparse.Namespace) -> None:
+    with Progress("reading"), open_message(args.input, args.no_limits) as message:
+        found = (gw.annotate if args.hex else gw.inspect)(message.data, limits=message.limits)
     if isinstance(found, list):
-        _show_fields(data, found)
-    elif given.json:
+        _show_fields(message.data, found)
+    elif args.json:
         described = dataclasses.asdict(found)
         del described["raw_metadata"]
         print(json.dumps(described | {"metadata": _as_json(metadata_of(found))}, indent=2))
     else:
         _show_message(found)
-    return Exit.DONE
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:

@@ -10,12 +10,12 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
     @classmethod
-    def named(cls, dtype: str, shape: tuple[int, ...]) -> "Form":
+    def named(cls, dtype: str, shape: tuple[int, ...]) -> "TensorSpec":
         if "bfloat" in dtype or "float8" in dtype:
             # Importing it teaches NumPy these names, and is too slow to do for every file.
             import ml_dtypes  # noqa: F401
@@ -32,14 +32,14 @@ class Form(NamedTuple):
 
 @dataclass(eq=False)
 class Checkpoint(Mapping[str, Array]):
-    """Tensors whose forms are known, and whose values are read on each look-up and not kept.
+    """A file's tensors. Their values are read on each look-up, and not kept.
 
     `structure` is "mapping", "list" or "tensor"; outside a mapping, names are numbers as text.
     `metadata` is whatever else it takes to write the file again. `refusal` says why there can be
     none, and `losses` what would come back changed.
     """
 
-    forms: dict[str, Form]
+    specs: dict[str, TensorSpec]
     fetch: Callable[[str], Array]
     structure: str = "mapping"
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -47,23 +47,23 @@ class Checkpoint(Mapping[str, Array]):
     losses: list[str] = field(default_factory=list)
 
     @classmethod
-    def holding(cls, tensors: Any, metadata: dict[str, Any]) -> "Checkpoint":
-        """Of what `gw.decode` gives."""
+    def of(cls, tensors: Any, metadata: dict[str, Any] | None = None) -> "Checkpoint":
+        """Wraps an array, a list or a mapping, as `gw.decode` gives."""
         structure = "mapping"
         if not isinstance(tensors, Mapping):
             structure = "list" if isinstance(tensors, list) else "tensor"
             tensors = dict(enumerate(tensors if structure == "list" else [tensors]))
         arrays = {str(key): array for key, array in tensors.items()}
-        forms = {name: Form(array.dtype, array.shape) for name, array in arrays.items()}
-        return cls(forms, arrays.__getitem__, structure, metadata)
+        specs = {name: TensorSpec(array.dtype, array.shape) for name, array in arrays.items()}
+        return cls(specs, arrays.__getitem__, structure, metadata or {})
 
     @property
     def value_count(self) -> int:
-        return sum(form.size for form in self.forms.values())
+        return sum(spec.size for spec in self.specs.values())
 
     @property
     def nbytes(self) -> int:
-        return sum(form.nbytes for form in self.forms.values())
+        return sum(spec.nbytes for spec in self.specs.values())
 
     def loaded(self) -> "Checkpoint":
         return replace(self, fetch=dict(self).__getitem__)
@@ -87,15 +87,15 @@ class Checkpoint(Mapping[str, Array]):
         return self
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self.forms:
+        if name not in self.specs:
             raise KeyError(name)
         return self.fetch(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.forms
+        return name in self.specs
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.forms)
+        return iter(self.specs)
 
     def __len__(self) -> int:
-        return len(self.forms)
+        return len(self.specs)

@@ -5,15 +5,16 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from numpy.lib import format as npy
 
-from ..failures import Failure, damaged
+from ..errors import Failure, damaged
 from ..files import File, length_of
-from .checkpoint import Array, Checkpoint, Form
-from .elements import read_elements
+from .checkpoint import Array, Checkpoint, TensorSpec
+
+T = TypeVar("T")
 
 # zipfile reports encryption as a RuntimeError, and bz2 reports damage as an OSError.
 _ZIP_ERRORS = (
@@ -25,14 +26,8 @@ _UNSAFE_MEMBER = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.[ .]*/|[\\\x00-\x1f\x7f-\x9
 
 
 def read_npy(file: File) -> Checkpoint:
-    form, fortran = _header(file, length_of(file), "the array")
-    start = file.tell()
-
-    def fetch(name: str) -> Array:
-        file.seek(start)
-        return read_elements(file, form, fortran)
-
-    return Checkpoint({"0": form}, fetch, "tensor")
+    spec = _checked_header(file, length_of(file), "the array")
+    return Checkpoint({"0": spec}, lambda name: _read_array(file, "the array"), "tensor")
 
 
 def read_npz(file: File) -> Checkpoint:
@@ -45,33 +40,35 @@ def read_npz(file: File) -> Checkpoint:
         if members.setdefault(name, member) is not member:
             raise damaged(f"the archive holds {name!r} twice")
 
-    @contextmanager
-    def opened(name: str) -> Iterator[tuple[File, Form, bool]]:
+    def read_member(name: str, read: Callable[..., T], *arguments: object) -> T:
         try:
             with archive.open(members[name]) as stream:
-                yield stream, *_header(stream, members[name].file_size, repr(name))
+                return read(stream, *arguments, repr(name))
         except _ZIP_ERRORS as error:
             raise damaged(f"{name!r} cannot be read from the archive: {error}") from None
 
-    def fetch(name: str) -> Array:
-        with opened(name) as found:
-            return read_elements(*found)
-
-    forms = {}
-    for name in members:
-        with opened(name) as (_, form, _):
-            forms[name] = form
-    return Checkpoint(forms, fetch)
+    specs = {name: read_member(name, _checked_header, members[name].file_size) for name in members}
+    return Checkpoint(specs, lambda name: read_member(name, _read_array))
 
 
-def _header(file: File, length: int, what: str) -> tuple[Form, bool]:
+def _read_array(file: File, what: str) -> Array:
+    file.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return npy.read_array(file, allow_pickle=False)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise damaged(f"{what} cannot be read: {error}") from None
+
+
+def _checked_header(file: File, length: int, what: str) -> TensorSpec:
+    """NumPy alone would allocate whatever a header claims, and overlook bytes after the array."""
     magic = file.read(npy.MAGIC_LEN)
     if not magic.startswith(npy.MAGIC_PREFIX):
         raise Failure(f"{what} is not a NumPy array, so this zip file is not an .npz")
     parse = npy.read_array_header_1_0 if magic[6:7] == b"\1" else npy.read_array_header_2_0
     try:
         with warnings.catch_warnings(action="ignore"):
-            shape, fortran, dtype = parse(file)
+            shape, _, dtype = parse(file)
     except Exception as error:  # The header is Python source, and fails in all of that's ways.
         raise damaged(f"the header of {what} cannot be read: {error}") from None
     if dtype.hasobject:
@@ -81,13 +78,13 @@ def _header(file: File, length: int, what: str) -> tuple[Form, bool]:
         raise Failure(f"{what} holds untyped bytes: {why}")
     if dtype.kind not in "biufc" or dtype.char in "gG":
         raise Failure(f"{what} has the dtype {dtype}, which gradwire lacks")
-    form, available = Form(dtype, shape), length - file.tell()
-    if min(shape, default=0) < 0 or form.nbytes > available:
+    spec, available = TensorSpec(dtype, shape), length - file.tell()
+    if min(shape, default=0) < 0 or spec.nbytes > available:
         raise damaged(f"{what} is cut: {dtype} {shape} does not fit in {available:,} bytes")
-    if form.nbytes < available:
+    if spec.nbytes < available:
         why = "if several arrays were saved into one file, save them with numpy.savez"
-        raise damaged(f"{available - form.nbytes:,} bytes follow {what}: {why}")
-    return form, fortran
+        raise damaged(f"{available - spec.nbytes:,} bytes follow {what}: {why}")
+    return spec
 
 
 def write_npy(file: File, tensors: Checkpoint) -> None:
@@ -111,6 +108,6 @@ def write_npz(file: File, tensors: Checkpoint) -> None:
 
 
 def _check_dtypes(tensors: Checkpoint) -> None:
-    for name, (dtype, _) in tensors.forms.items():
+    for name, (dtype, _) in tensors.specs.items():
         if dtype.name.startswith(("bfloat", "float8")):
             raise Failure(f"NumPy's files have no {dtype} for {name!r}: write .safetensors or .pt")

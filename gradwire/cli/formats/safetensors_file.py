@@ -7,10 +7,11 @@ torch. So the format is read and written here, and the tests hold it to that pac
 import json
 from typing import Any
 
-from ..failures import Failure, damaged
+import numpy as np
+
+from ..errors import Failure, damaged
 from ..files import File, length_of
-from .checkpoint import Array, Checkpoint, Form
-from .elements import read_elements, write_elements
+from .checkpoint import Array, Checkpoint, TensorSpec
 
 _DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"},
@@ -19,7 +20,7 @@ _DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_NOTES = "__metadata__"
+_METADATA = "__metadata__"
 # The format's own cap.
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -32,19 +33,25 @@ def read(file: File) -> Checkpoint:
         header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise damaged(f"the safetensors header is not valid JSON: {error}") from None
-    notes = header.pop(_NOTES, None)
-    if notes is not None and not _is_text_map(notes):
-        raise damaged(f"the safetensors header's {_NOTES} is not a map of text to text")
-    forms, starts = {}, {}
+    metadata = header.pop(_METADATA, None)
+    if metadata is not None and not _is_text_map(metadata):
+        raise damaged(f"the safetensors header's {_METADATA} is not a map of text to text")
+    specs, starts = {}, {}
     for name, entry in header.items():
-        forms[name], starts[name] = _entry(name, entry)
-    _check_cover(forms, starts, length_of(file) - 8 - length)
+        specs[name], starts[name] = _entry(name, entry)
+    _check_cover(specs, starts, length_of(file) - 8 - length)
 
     def fetch(name: str) -> Array:
         file.seek(8 + length + starts[name])
-        return read_elements(file, forms[name])
+        spec, data = specs[name], np.empty(specs[name].nbytes, np.uint8)
+        if file.readinto(data) != spec.nbytes:  # type: ignore[attr-defined]
+            raise damaged("the file ends in the middle of a tensor")
+        try:
+            return data.view(spec.dtype).reshape(spec.shape)
+        except ValueError:
+            raise damaged(f"no array has the shape {spec.shape}") from None
 
-    return Checkpoint(forms, fetch, metadata={"safetensors": notes} if notes else {})
+    return Checkpoint(specs, fetch, metadata={"safetensors": metadata} if metadata else {})
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,52 +63,52 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _is_text_map(notes: object) -> bool:
-    return isinstance(notes, dict) and all(type(x) is str for x in (*notes, *notes.values()))
+def _is_text_map(value: object) -> bool:
+    return isinstance(value, dict) and all(type(x) is str for x in (*value, *value.values()))
 
 
-def _entry(name: str, entry: object) -> tuple[Form, int]:
+def _entry(name: str, entry: object) -> tuple[TensorSpec, int]:
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
             type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end)
         ):
             if code not in _DTYPES:
                 raise Failure(f"tensor {name!r} has the dtype {code!r}, which gradwire lacks")
-            form = Form.named(_DTYPES[code], tuple(shape))
-            if len(shape) > 64 or form.nbytes != end - start:
+            spec = TensorSpec.named(_DTYPES[code], tuple(shape))
+            if len(shape) > 64 or spec.nbytes != end - start:
                 raise damaged(f"the shape of tensor {name!r} does not fit its {end - start} bytes")
-            return form, start
+            return spec, start
     raise damaged(f"the safetensors header's entry for {name!r} is malformed")
 
 
-def _check_cover(forms: dict[str, Form], starts: dict[str, int], available: int) -> None:
+def _check_cover(specs: dict[str, TensorSpec], starts: dict[str, int], available: int) -> None:
     end = 0
-    for name in sorted(forms, key=lambda name: (starts[name], forms[name].nbytes)):
+    for name in sorted(specs, key=lambda name: (starts[name], specs[name].nbytes)):
         if starts[name] != end:
             raise damaged(f"tensor {name!r} overlaps another, or follows a gap")
-        end += forms[name].nbytes
+        end += specs[name].nbytes
     if end != available:
         raise damaged(f"the header describes {end:,} bytes of tensors, and {available:,} follow it")
 
 
 def write(file: File, tensors: Checkpoint) -> None:
-    forms = tensors.forms
-    if _NOTES in forms:
-        raise Failure(f"safetensors reserves the name {_NOTES!r}: write .npz or .pt")
+    specs = tensors.specs
+    if _METADATA in specs:
+        raise Failure(f"safetensors reserves the name {_METADATA!r}: write .npz or .pt")
     # Wider elements lie first, so that each tensor is aligned for readers that map the file.
     starts, end = {}, 0
-    for name in sorted(forms, key=lambda name: -forms[name].dtype.itemsize):
-        starts[name], end = end, end + forms[name].nbytes
-    notes = tensors.metadata.get("safetensors")
-    header: dict[str, Any] = {_NOTES: notes} if _is_text_map(notes) else {}
-    for name, form in forms.items():
-        if form.dtype.name not in _CODES:
-            raise Failure(f"safetensors has no {form.dtype} for {name!r}: write .npz or .pt")
-        span = starts[name], starts[name] + form.nbytes
-        header[name] = {"dtype": _CODES[form.dtype.name], "shape": form.shape, "data_offsets": span}
+    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
+        starts[name], end = end, end + specs[name].nbytes
+    metadata = tensors.metadata.get("safetensors")
+    header: dict[str, Any] = {_METADATA: metadata} if _is_text_map(metadata) else {}
+    for name, spec in specs.items():
+        if spec.dtype.name not in _CODES:
+            raise Failure(f"safetensors has no {spec.dtype} for {name!r}: write .npz or .pt")
+        span = starts[name], starts[name] + spec.nbytes
+        header[name] = {"dtype": _CODES[spec.dtype.name], "shape": spec.shape, "data_offsets": span}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name in forms:
+    for name in specs:
         file.seek(8 + len(text) + starts[name])
-        write_elements(file, tensors[name])
+        file.write(tensors[name].ravel().view(np.uint8).data)

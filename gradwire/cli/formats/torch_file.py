@@ -8,33 +8,33 @@ from typing import Any
 
 import gradwire as gw
 
-from ..failures import Failure, damaged, optional
+from ..errors import Failure, damaged, import_optional
 from ..files import File
-from ..messages import NO_LIMITS
 from ..text import say
-from . import outlines
-from .checkpoint import Array, Checkpoint, Form
-from .nesting import Flattened, nest
+from . import torch_metadata
+from .checkpoint import Array, Checkpoint, TensorSpec
+from .message_file import NO_LIMITS
+from .torch_tree import Flattened, unflatten
 
 
 def read(file: File) -> Checkpoint:
-    torch = optional("torch", "reading a torch checkpoint")
+    torch = import_optional("torch", "reading a torch checkpoint")
     # Before 2.6, a crafted file could run code even with weights_only (CVE-2025-32434).
     if torch.__version__ < "2.6":
         raise Failure("reading a torch checkpoint safely needs torch 2.6 or later")
     _check_sums(file)
     root = _load(torch, file)
     flat = Flattened(torch, root)
-    outline = outlines.pack(flat.outline, prefer_deflated=flat.has_attributes)
-    if outline is None and flat.has_attributes:
+    tree = torch_metadata.pack(flat.tree, prefer_deflated=flat.has_attributes)
+    if tree is None and flat.has_attributes:
         flat = Flattened(torch, root, keep_attributes=False)
-        outline = outlines.pack(flat.outline, prefer_deflated=False)
+        tree = torch_metadata.pack(flat.tree, prefer_deflated=False)
     single = torch.is_tensor(root)
     tensors = {"0": root} if single else flat.tensors
-    forms = {}
+    specs = {}
     for name, tensor in tensors.items():
         try:
-            forms[name] = Form.named(str(tensor.dtype).removeprefix("torch."), tensor.shape)
+            specs[name] = TensorSpec.named(str(tensor.dtype).removeprefix("torch."), tensor.shape)
         except (TypeError, RuntimeError):
             raise Failure(f"{name!r} is a kind of {tensor.dtype} that gradwire lacks") from None
 
@@ -44,11 +44,11 @@ def read(file: File) -> Checkpoint:
     refusal = None
     if flat.refusals:
         refusal = f"{flat.refusals[0]}, which a message cannot hold"
-    elif outline is None:
+    elif tree is None:
         refusal = "the values that are not tensors do not fit in a message's metadata"
-    metadata = {} if outline in (["tensor"], ["tensors", len(tensors)]) else {"torch": outline}
+    metadata = {} if tree in (["tensor"], ["tensors", len(tensors)]) else {"torch": tree}
     structure = "tensor" if single else "mapping"
-    return Checkpoint(forms, fetch, structure, metadata, refusal, flat.losses)
+    return Checkpoint(specs, fetch, structure, metadata, refusal, flat.losses)
 
 
 def _check_sums(file: File) -> None:
@@ -92,14 +92,14 @@ def _converted(name: str, tensor: Any, framework: str) -> Any:
 
 
 def write(file: File, tensors: Checkpoint) -> None:
-    torch = optional("torch", "writing a torch checkpoint")
+    torch = import_optional("torch", "writing a torch checkpoint")
     flat = {name: _converted(name, tensors[name], "torch") for name in tensors}
     root: Any = flat
     if tensors.structure != "mapping":
         root = list(flat.values()) if tensors.structure == "list" else flat["0"]
     if tensors.structure != "list" and "torch" in tensors.metadata:
         try:
-            root = nest(torch, outlines.unpack(tensors.metadata["torch"]), flat)
+            root = unflatten(torch, torch_metadata.unpack(tensors.metadata["torch"]), flat)
         except ValueError as error:
             say(f"note: the checkpoint is written flat, since its outline does not fit: {error}")
     try:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from itertools import cycle
 
-from .failures import Failure, optional
+from .benchmark import Measurement
+from .errors import Failure, import_optional
 from .files import Output
-from .measuring import Measurement
 from .text import printable
 
 _FORMATS = ("png", "svg", "pdf")
@@ -22,7 +22,7 @@ class Plot:
         if self._format not in _FORMATS:
             raise Failure("a plot's name must end in .png, .svg or .pdf", source=path)
         self._output = Output(path, force, keep)
-        self._figures = optional("matplotlib.figure", "--plot")
+        self._figures = import_optional("matplotlib.figure", "--plot")
 
     def draw(self, found: Sequence[Measurement], title: str) -> None:
         figure = self._figures.Figure(figsize=(9, 5), layout="constrained")

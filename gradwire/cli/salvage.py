@@ -4,26 +4,25 @@ from typing import Any
 
 import gradwire as gw
 
-from .failures import Exit, damaged, explain
+from .errors import Exit, as_failure, damaged
 from .formats.checkpoint import Checkpoint
-from .messages import has_more_messages, metadata_of
+from .formats.message_file import MessageFile, metadata_of
 from .text import counted, say
 
 
-def is_damaged(data: Any, base: Any, limits: gw.Limits) -> bool:
+def is_damaged(message: MessageFile, base: Any) -> bool:
     """Any other refusal, such as the wrong base, is not for salvage to get round."""
     try:
-        gw.verify(data, base=base, limits=limits)
+        gw.verify(message.data, base=base, limits=message.limits)
     except (gw.CorruptError, gw.TruncatedError) as error:
-        if has_more_messages(data, error):
-            raise
-        say(f"damage: {explain(error)}")
+        message.refuse_series(error)
+        say(f"damage: {as_failure(error)}")
         return True
     return False
 
 
-def salvage(data: Any, base: Any, limits: gw.Limits, partial: bool) -> tuple[Checkpoint, Exit]:
-    found = gw.salvage(data, base=base, limits=limits)
+def salvage(message: MessageFile, base: Any, partial: bool) -> tuple[Checkpoint, Exit]:
+    found = gw.salvage(message.data, base=base, limits=message.limits)
     tensors = dict(found.intact)
     for key, part in found.partial.items():
         share = f"{sum(map(len, part.ranges)):,} of {part.values.size:,} values survive"
@@ -36,7 +35,7 @@ def salvage(data: Any, base: Any, limits: gw.Limits, partial: bool) -> tuple[Che
         first, last = lost.numbers[0], lost.numbers[-1]
         which = f"tensor #{first}" if first == last else f"tensors #{first} to #{last}"
         which = which if lost.name is None else f"tensor {lost.name!r}"
-        say(f"lost: {which}: {explain(lost.error) if lost.error else lost.reason}")
+        say(f"lost: {which}: {as_failure(lost.error) if lost.error else lost.reason}")
     if found.count is None:
         say("lost: the message's end, and any tensors that were still to come")
     if not tensors:
@@ -53,4 +52,4 @@ def salvage(data: Any, base: Any, limits: gw.Limits, partial: bool) -> tuple[Che
     if not found.all_tensors_intact:
         metadata.pop("torch", None)
     code = Exit.DONE if found.all_tensors_intact else Exit.DAMAGED
-    return Checkpoint.holding(result, metadata), code
+    return Checkpoint.of(result, metadata), code

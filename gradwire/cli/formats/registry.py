@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
-import gradwire as gw
-
-from ..failures import Failure, blaming, damaged
-from ..files import File, mapped, open_input
-from ..messages import limits_for, metadata_of, one_message
-from . import numpy_files, safetensors_file, torch_file
+from ..errors import Failure, damaged, errors_about
+from ..files import File, open_input
+from . import message_file, numpy_files, safetensors_file, torch_file
 from .checkpoint import Array, Checkpoint
-from .sniffing import FOREIGN, sniff
+from .detect import UNREADABLE, detect_format
 
 WRITERS: dict[str, Callable[[File, Checkpoint], None]] = {
     "safetensors": safetensors_file.write,
@@ -26,16 +23,8 @@ _SUFFIXES = {
 }
 
 
-def _read_message(file: File, no_limits: bool) -> Checkpoint:
-    data, limits = mapped(file), limits_for(file, no_limits)
-    info = gw.inspect(data, limits=limits)
-    if info.base_digest:
-        raise Failure("the message is a difference, not whole tensors: decode it first")
-    return Checkpoint.holding(gw.decode(data, limits=limits), metadata_of(info) or {})
-
-
 def _read(file: File, no_limits: bool) -> Checkpoint:
-    match kind := sniff(file):
+    match kind := detect_format(file):
         case "safetensors":
             return safetensors_file.read(file)
         case "npy":
@@ -45,23 +34,22 @@ def _read(file: File, no_limits: bool) -> Checkpoint:
         case "torch":
             return torch_file.read(file)
         case "gradwire":
-            with one_message(file):
-                return _read_message(file, no_limits)
+            return message_file.read(file, no_limits)
         case "broken zip":
             raise damaged("the file starts as an .npz or a torch checkpoint, but is cut or damaged")
         case "empty":
             raise Failure("the file is empty")
-    raise Failure(FOREIGN.get(kind, "not a safetensors, .npy, .npz, torch or gradwire file"))
+    raise Failure(UNREADABLE.get(kind, "not a safetensors, .npy, .npz, torch or gradwire file"))
 
 
 @contextmanager
 def open_checkpoint(path: str, no_limits: bool = False) -> Iterator[Checkpoint]:
+    """An error in the block names the file opened last, unless reading another one raised it."""
     with open_input(path) as file:
-        with blaming(path):
-            tensors = _read(file, no_limits)
+        tensors = _read(file, no_limits)
 
         def fetch(name: str) -> Array:
-            with blaming(path):
+            with errors_about(path):
                 return tensors.fetch(name)
 
         yield replace(tensors, fetch=fetch)

@@ -19,7 +19,7 @@ _STARTS = {
     b"BZh": "bzip2",
 }
 # Files that hold tensors, or stand for some, and are read neither as a message nor as an input.
-FOREIGN = {
+UNREADABLE = {
     "pickle": "the file is a Python pickle, which gradwire never loads",
     "TorchScript": "the file is a TorchScript program: save its state_dict() instead",
     "git-lfs": "the file is only a Git LFS pointer: fetch its contents with `git lfs pull`",
@@ -31,7 +31,7 @@ FOREIGN = {
 }
 
 
-def sniff(file: File) -> str:
+def detect_format(file: File) -> str:
     """A format's name, "empty" or "unknown". The file is left at its start."""
     file.seek(0)
     head = file.read(32)

@@ -1,4 +1,4 @@
-"""A checkpoint's outline in a message's metadata: as it is, or as ["deflated", JSON].
+"""A checkpoint's tree in a message's metadata: as it is, or as ["deflated", JSON].
 
 Metadata is short, and has no form for long lists or very large integers. A state dict's
 `_metadata` names every module, and would fill it.
@@ -14,11 +14,11 @@ import gradwire as gw
 _MAX_JSON_BYTES = 4 << 20
 
 
-def pack(outline: Any, prefer_deflated: bool) -> Any:
-    """A form of the outline that metadata can hold, or None."""
-    text = json.dumps(outline, separators=(",", ":"), default=lambda data: {"hex": data.hex()})
+def pack(tree: Any, prefer_deflated: bool) -> Any:
+    """A form of the tree that metadata can hold, or None."""
+    text = json.dumps(tree, separators=(",", ":"), default=lambda data: {"hex": data.hex()})
     deflated = [["deflated", zlib.compress(text.encode())]] if len(text) <= _MAX_JSON_BYTES else []
-    for form in [*deflated, outline] if prefer_deflated else [outline, *deflated]:
+    for form in [*deflated, tree] if prefer_deflated else [tree, *deflated]:
         try:
             gw.encode({}, metadata={"torch": form})
         except gw.InputError:

@@ -1,6 +1,6 @@
-"""Nested checkpoints as flat tensors, and an outline from which the nest is built again.
+"""Nested checkpoints as flat tensors, and a tree of plain values from which to rebuild them.
 
-A tensor's name is its path, joined by "/". In the outline a plain value stands for itself, and the
+A tensor's name is its path, joined by "/". In the tree a plain value stands for itself, and the
 rest are lists that start with a tag:
 
     ["tensor", *marks]            the next tensor; the marks are "Parameter" and "requires_grad"
@@ -13,14 +13,14 @@ rest are lists that start with a tag:
     ["complex", real, imaginary]
     ["device", text]              and likewise "dtype", "layout" and "qscheme"
 
-Messages hold outlines, so a tag keeps its meaning for ever, and no type but these is ever built.
+Messages hold trees, so a tag keeps its meaning for ever, and no type but these is ever built.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..failures import Failure
+from ..errors import Failure
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 # Deeper than any real checkpoint, and it stops a container that holds itself.
@@ -30,9 +30,9 @@ Path = tuple[str, ...]
 
 
 class Flattened:
-    """A checkpoint's `tensors` by name, and its `outline`.
+    """A checkpoint split into its `tensors` by name, and the `tree` that holds them.
 
-    `refusals` names the values that have no form in an outline, which is then of no use.
+    `refusals` names the values that have no form in a tree, which is then of no use.
     `losses` names what comes back changed.
     """
 
@@ -42,7 +42,7 @@ class Flattened:
         self.refusals: list[str] = []
         self.losses: list[str] = []
         self.has_attributes = False
-        self.outline = self._visit(root, ())
+        self.tree = self._visit(root, ())
 
     def _visit(self, node: Any, path: Path) -> Any:
         torch, kind = self._torch, type(node)
@@ -55,8 +55,8 @@ class Flattened:
         if kind is dict:
             return self._dict(node, path)
         if kind in (OrderedDict, Counter):
-            outline = [kind.__name__, self._dict(node, path)]
-            return self._with_attributes(outline, node, path) if kind is OrderedDict else outline
+            tree = [kind.__name__, self._dict(node, path)]
+            return self._with_attributes(tree, node, path) if kind is OrderedDict else tree
         if kind in (list, tuple, torch.Size):
             return [kind.__name__, *(self._visit(x, (*path, str(n))) for n, x in enumerate(node))]
         if kind is set:
@@ -96,20 +96,20 @@ class Flattened:
     def _unnamed(self, node: Any, path: Path, role: str) -> Any:
         if type(node) in _PLAIN:
             return node
-        if (outline := self._without_tensors(node, path)) is None:
+        if (tree := self._without_tensors(node, path)) is None:
             self.refusals.append(f"{_label(path)} has a {type(node).__name__} as a {role}")
-        return outline
+        return tree
 
     def _without_tensors(self, node: Any, path: Path) -> Any:
-        """The outline of a value that has no path to name a tensor by, or None if it has none."""
+        """The tree of a value that has no path to name a tensor by, or None if it has none."""
         inner = Flattened(self._torch, None, keep_attributes=False)
         try:
-            outline = inner._visit(node, (*path, ""))
+            tree = inner._visit(node, (*path, ""))
         except Failure:
             return None
-        return None if inner.tensors or inner.refusals or inner.losses else outline
+        return None if inner.tensors or inner.refusals or inner.losses else tree
 
-    def _with_attributes(self, outline: list[Any], owner: Any, path: Path) -> list[Any]:
+    def _with_attributes(self, tree: list[Any], owner: Any, path: Path) -> list[Any]:
         kept: list[Any] = []
         for name, value in vars(owner).items():
             allowed = self._keep_attributes and _is_free_name(name, owner)
@@ -119,15 +119,15 @@ class Flattened:
             else:
                 self.losses.append(f"the attribute {name!r} of {_label(path)} is left out")
         self.has_attributes |= bool(kept)
-        return ["attributes", outline, ["dict", *kept]] if kept else outline
+        return ["attributes", tree, ["dict", *kept]] if kept else tree
 
 
 def _label(path: Path) -> str:
     return repr("/".join(path)) if path else "the checkpoint"
 
 
-def _tag(outline: Any) -> Any:
-    return outline[0] if isinstance(outline, list) and outline else None
+def _tag(tree: Any) -> Any:
+    return tree[0] if isinstance(tree, list) and tree else None
 
 
 def _is_free_name(name: object, owner: Any) -> bool:
@@ -135,8 +135,8 @@ def _is_free_name(name: object, owner: Any) -> bool:
     return isinstance(name, str) and not name.startswith("__") and not hasattr(type(owner), name)
 
 
-def nest(torch: Any, outline: Any, tensors: Mapping[str, Any]) -> Any:
-    """The outline comes from a message, so it may be anything: then this raises ValueError."""
+def unflatten(torch: Any, tree: Any, tensors: Mapping[str, Any]) -> Any:
+    """The tree comes from a message, so it may be anything: then this raises ValueError."""
     names: Iterator[str] = iter(tensors)
     constants = {
         (type(value).__name__, str(value)): value
@@ -196,7 +196,7 @@ def nest(torch: Any, outline: Any, tensors: Mapping[str, Any]) -> Any:
         raise ValueError("it is malformed")
 
     try:
-        root = build(outline, ())
+        root = build(tree, ())
     except (TypeError, RuntimeError):  # Such as a list for a key, or integers that require grad.
         raise ValueError("it is malformed") from None
     if next(names, None) is not None:

@@ -23,7 +23,7 @@ class Exit(IntEnum):
 
 
 class Failure(Exception):
-    """`source` names the file at fault, once that is known."""
+    """An error with its exit code. `source` names the file at fault, once that is known."""
 
     def __init__(self, why: str, code: Exit = Exit.USAGE, source: str | None = None) -> None:
         super().__init__(why)
@@ -45,7 +45,7 @@ def damaged(why: str) -> Failure:
     return Failure(why, Exit.DAMAGED)
 
 
-def explain(error: BaseException) -> Failure:
+def as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError):
@@ -64,23 +64,23 @@ def explain(error: BaseException) -> Failure:
 
 
 def report(error: BaseException) -> Exit:
-    failure = explain(error)
+    failure = as_failure(error)
     say(f"gradwire: {failure.source}: {failure}" if failure.source else f"gradwire: {failure}")
     return failure.code
 
 
 @contextmanager
-def blaming(path: str) -> Iterator[None]:
+def errors_about(path: str) -> Iterator[None]:
     """Names the file in any complaint about contents that does not name one already."""
     try:
         yield
     except (Failure, gw.GradwireError) as error:
-        failure = explain(error)
+        failure = as_failure(error)
         failure.source = failure.source or ("standard input" if path == "-" else path)
         raise failure from None
 
 
-def optional(module: str, purpose: str) -> Any:
+def import_optional(module: str, purpose: str) -> Any:
     """Imports a package that gradwire does not depend on."""
     try:
         return import_module(module)

@@ -11,7 +11,7 @@ import numpy as np
 import gradwire as gw
 
 from .formats.checkpoint import Array, Checkpoint
-from .messages import NO_LIMITS
+from .formats.message_file import NO_LIMITS
 from .progress import Progress
 from .text import duration, figure, say, show_table, size
 
@@ -19,13 +19,13 @@ T = TypeVar("T")
 
 # Short calls are repeated, since the first pays for imports and cold caches.
 _RUNS, _ENOUGH_SECONDS = 3, 0.25
-# Errors are summed in float64, a piece at a time so that no tensor is widened whole.
-_PIECE = 1 << 20
+# Errors are summed in float64, a chunk at a time so that no tensor is widened whole.
+_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`error` is |x - decoded|^2 / |x|^2 over the finite floats. `ratio` is bytes in a byte out."""
+    """One codec's results. `error` is |x - decoded|^2 / |x|^2 over the finite floats."""
 
     codec: str
     bytes: int
@@ -47,17 +47,17 @@ def measure(
     quiet: bool = False,
 ) -> list[Measurement]:
     """With a base, the error is relative to the difference. A budget too small is left out."""
-    arrays, under = tensors.loaded(), None
-    given = arrays.structured()
-    shared: dict[str, Any] = {"threads": threads}
+    arrays, base_arrays = tensors.loaded(), None
+    whole = arrays.structured()
+    kwargs: dict[str, Any] = {"threads": threads}
     if base is not None:
-        shared["base"] = base.loaded().as_base_of(tensors.structure)
-        under = Checkpoint.holding(shared["base"], {})
+        kwargs["base"] = base.loaded().as_base_of(tensors.structure)
+        base_arrays = Checkpoint.of(kwargs["base"])
 
     def one(codec: str) -> Measurement:
-        data, encoding = _timed(lambda: gw.encode(given, codec, seed=0, nonfinite="keep", **shared))
-        back, decoding = _timed(lambda: gw.decode(data, limits=NO_LIMITS, **shared))
-        error = relative_error(arrays, Checkpoint.holding(back, {}), under)
+        data, encoding = _timed(lambda: gw.encode(whole, codec, seed=0, nonfinite="keep", **kwargs))
+        back, decoding = _timed(lambda: gw.decode(data, limits=NO_LIMITS, **kwargs))
+        error = relative_error(arrays, Checkpoint.of(back), base_arrays)
         ratio, bits = tensors.nbytes / len(data), 8 * len(data) / tensors.value_count
         return Measurement(codec, len(data), ratio, bits, error, encoding, decoding)
 
@@ -87,19 +87,19 @@ def _timed(call: Callable[[], T]) -> tuple[T, float]:
 def relative_error(
     original: Mapping[str, Array], decoded: Mapping[str, Array], base: Mapping[str, Array] | None
 ) -> float:
-    lost = whole = 0.0
+    error = total = 0.0
     for name, array in original.items():
         if "float" not in array.dtype.name:
             continue
         flat = [array.ravel(), decoded[name].ravel(), *([base[name].ravel()] if base else [])]
-        for start in range(0, array.size, _PIECE):
+        for start in range(0, array.size, _CHUNK):
             with np.errstate(all="ignore"):
-                x, y, *under = (values[start : start + _PIECE].astype(float) for values in flat)
-                signal = x - under[0] if under else x
+                x, y, *old = (values[start : start + _CHUNK].astype(float) for values in flat)
+                signal = x - old[0] if old else x
                 finite = np.isfinite(signal)
-                lost = math.hypot(lost, _norm((x - y)[finite]))
-                whole = math.hypot(whole, _norm(signal[finite]))
-    return (lost / whole) ** 2 if whole else 0.0
+                error = math.hypot(error, _norm((x - y)[finite]))
+                total = math.hypot(total, _norm(signal[finite]))
+    return (error / total) ** 2 if total else 0.0
 
 
 def _norm(values: Array) -> float:
@@ -110,20 +110,11 @@ def _norm(values: Array) -> float:
 
 def show_measurements(found: Sequence[Measurement], link: float | None = None) -> None:
     header = ["codec", "size", "ratio", "bits/value", "error", "encode", "decode"]
-    rows = [
-        [
-            one.codec,
-            size(one.bytes),
-            figure(one.ratio) + "x",
-            figure(one.bits_per_value),
-            f"{one.error:.3g}",
-            duration(one.encode_seconds),
-            duration(one.decode_seconds),
-        ]
-        for one in found
-    ]
-    if link:
-        header += ["send", "total"]
-        for row, one in zip(rows, found, strict=True):
-            row += [duration(8 * one.bytes / link), duration(one.seconds_over(link))]
+    header += ["send", "total"] if link else []
+    rows = []
+    for one in found:
+        times = [one.encode_seconds, one.decode_seconds]
+        times += [8 * one.bytes / link, one.seconds_over(link)] if link else []
+        sizes = size(one.bytes), figure(one.ratio) + "x", figure(one.bits_per_value)
+        rows.append([one.codec, *sizes, f"{one.error:.3g}", *map(duration, times)])
     show_table(header, rows, "<" + ">" * (len(header) - 1))

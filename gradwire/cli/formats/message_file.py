@@ -1,0 +1,83 @@
+"""A file that holds one gradwire message, and the limits under which the command line reads it."""
+
+import dataclasses
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gradwire as gw
+
+from ..errors import Failure
+from ..files import File, length_of, open_input
+from .checkpoint import Checkpoint
+from .detect import MAGIC, UNREADABLE, detect_format
+
+NO_LIMITS = gw.Limits(**{field.name: 1 << 64 for field in dataclasses.fields(gw.Limits)})
+
+# A large file may decode to more than the library's default: 64 times is float32 at half a bit.
+_GROWTH = 64
+
+
+class MessageFile:
+    """An open message. `data` maps the whole file, so the system may drop and reread its pages."""
+
+    def __init__(self, file: File, no_limits: bool) -> None:
+        self.file, length = file, length_of(file)
+        self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if length else b""
+        max_bytes = max(gw.Limits().max_bytes, _GROWTH * length)
+        self.limits = NO_LIMITS if no_limits else gw.Limits(max_bytes=max_bytes)
+
+    def base_from(self, base: Checkpoint | None) -> Any:
+        """What the library takes as `base=` for this message. The file is left at its start."""
+        if base is None:
+            return None
+        try:
+            structure = gw.Reader(self.file).structure
+        except gw.DecodeError:  # Whatever reads the message next refuses it, or salvages it.
+            structure = base.structure
+        self.file.seek(0)
+        return base.as_base_of(structure)
+
+    def refuse_series(self, error: gw.DecodeError) -> None:
+        """A second message in the file is the user's mistake, and should not be called damage."""
+        at = error.offset or 0
+        if error.refusal == "trailing" and self.data[at : at + len(MAGIC)] == MAGIC:
+            why = f"another message starts at byte {at}, and the command reads only one"
+            raise Failure(f"{why}: read a series with gradwire.Reader") from None
+
+
+@contextmanager
+def open_message(path: str, no_limits: bool) -> Iterator[MessageFile]:
+    with open_input(path) as file:
+        kind = detect_format(file)
+        if kind in ("safetensors", "npy", "npz", "torch"):
+            raise Failure(f"this is a {kind} file, not a message: `gradwire encode` makes one")
+        if kind in UNREADABLE:
+            raise Failure(UNREADABLE[kind])
+        message = MessageFile(file, no_limits)
+        try:
+            yield message
+        except gw.CorruptError as error:
+            message.refuse_series(error)
+            raise
+
+
+def read(file: File, no_limits: bool) -> Checkpoint:
+    message = MessageFile(file, no_limits)
+    try:
+        info = gw.inspect(message.data, limits=message.limits)
+    except gw.CorruptError as error:
+        message.refuse_series(error)
+        raise
+    if info.base_digest:
+        raise Failure("the message is a difference, not whole tensors: decode it first")
+    return Checkpoint.of(gw.decode(message.data, limits=message.limits), metadata_of(info))
+
+
+def metadata_of(info: gw.MessageInfo | gw.Salvaged) -> dict[str, Any] | None:
+    """None if it cannot be parsed, which does not make the message invalid."""
+    try:
+        return info.metadata
+    except gw.CorruptError:
+        return None
