@@ -94,7 +94,8 @@ class MessageWriter:
             planned = plan_together(jobs, rules.only, self._framing(len(jobs)))
         for job in jobs:
             try:
-                yield job, planned.pop(job.context.number, None) or plan_alone(job)
+                number = job.context.number
+                yield job, planned.pop(number) if number in planned else plan_alone(job)
             except GradwireError as error:
                 raise error.at(job.context.name) from error.__cause__
 
