@@ -9,59 +9,49 @@ import copy
 import math
 import sys
 import threading
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from .._kernels import NOTHING, ieee, native
+from .._kernels import ieee
 from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor
-from ..format.values.block import saturated
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
-from ..tensors.dtypes import F32, F64, Array, Buffer, DType, narrow, widen
+from ..tensors.dtypes import Array, Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import converter_for
+from ..tensors.frameworks import Converter, converter_for, from_torch, is_torch
 from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
-from ..tensors.structure import Key, pack
+from ..tensors.structure import MAPPING, Key, pack
 from ..threads import thread_count
 from .decode import parse
 from .reconstruct import TensorDecoder
+from .sums import HostSum, Maximum, Sum, as_reals, is_summed
 
 _AS_ARRAYS = converter_for("numpy")
 
 
-class _Sum:
-    """A float or complex tensor. Each real value is paired with the weight of those who sent it."""
+class _AnyOf(Expected):
+    """Expected tensors, of which a message may leave any out."""
 
-    def __init__(self, dtype: DType, size: int) -> None:
-        self.parts = 2 if dtype.numpy.kind == "c" else 1
-        self.pairs = np.zeros((size * self.parts, 2), F64 if dtype.size == 8 * self.parts else F32)
-        # No sum can exceed this, so overflow is foreseen without looking at the sums.
-        self.bound = 0.0
-
-
-def _spread_over_entries(tensor: StoredTensor) -> bool:
-    low_rank = any(segment.block.is_factored for segment in tensor.segments)
-    return low_rank or tensor.header.transform is not None
-
-
-def _checked_weight(weight: Any) -> float:
-    number: Any = weight.item() if getattr(weight, "ndim", None) == 0 else weight
-    if not isinstance(number, float | Real) or number < 0 or not number <= sys.float_info.max:
-        raise InputError(f"weight must be a finite number of at least 0, not {weight!r}")
-    return float(number)
+    def check_complete(self, keys: set[Key]) -> None:
+        pass
 
 
 class Accumulator:
-    """Adds messages of any codecs that hold the tensors of `like`.
+    """The weighted sum of messages of any codecs that hold the tensors of `like`.
 
     Floats are summed in float32, or float64 for float64 tensors and wherever float32 lacks
     the range. Integer and bool tensors are counters and flags, which no average suits: the result
     is their elementwise maximum over the messages, whatever the weights. With `max_norm`, a message
     whose floats have a greater 2-norm is scaled down to it first.
+
+    With `partial`, a message may leave tensors out, and results hold only those that have come.
+    With `nonfinite="keep"`, NaN and infinity are added like any value, and sums may overflow.
+    With `on_device`, sums are kept where the torch tensors of `like` are, and sparse if they are.
 
     Any threads may share one. A copy or a pickle has sums of its own.
     """
@@ -73,14 +63,24 @@ class Accumulator:
         max_norm: float | None = None,
         limits: Limits | None = None,
         threads: int | None = None,
+        partial: bool = False,
+        nonfinite: str = "raise",
+        on_device: bool = False,
     ) -> None:
         if max_norm is not None and not (isinstance(max_norm, float | Real) and max_norm > 0):
             raise InputError(f"max_norm must be above 0, not {max_norm!r}")
-        self._expected, self._max_norm = Expected(like), max_norm
+        if nonfinite != "raise" and (nonfinite != "keep" or max_norm):
+            allowed = "'raise', or 'keep' without max_norm"
+            raise InputError(f"nonfinite must be {allowed}, not {nonfinite!r}")
+        self._expected = _AnyOf(like) if partial else Expected(like)
+        if partial and self._expected.structure != MAPPING:
+            raise InputError("partial needs a mapping as like, since only names tell what came")
+        self._max_norm, self._finite = max_norm, nonfinite == "raise"
+        self._partial, self._on_device = partial, on_device
         self._limits, self._threads = limits_or_default(limits, True), thread_count(threads)
-        self._converters = self._expected.converters()
+        self._sums = {key: self._new(key, to) for key, to in self._expected.converters().items()}
         self._lock = threading.RLock()
-        self.reset()
+        self._forget_messages()
 
     @property
     def count(self) -> int:
@@ -98,17 +98,11 @@ class Accumulator:
 
     def reset(self) -> None:
         """Empties the accumulator."""
-        sums = {
-            key: _Sum(dtype, math.prod(shape))
-            for key, (dtype, shape) in self._expected.forms.items()
-            if dtype.is_float or dtype.numpy.kind == "c"
-        }
         with self._lock:
             self._changing = True
-            self._sums, self._count, self._weight = sums, 0, 0.0
-            self._maxima: dict[Key, Array] = {}
-            self._spread: Key | None = None
-            self._changing = False
+            for own in self._sums.values():
+                own.clear()
+            self._forget_messages()
 
     @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
@@ -117,50 +111,40 @@ class Accumulator:
         An interrupted call adds all of the message or none, as `count` then shows, or else leaves
         the accumulator refusing every use until `reset()`.
         """
-        weight = _checked_weight(weight)
-        floats: list[tuple[Key, Array, Array, float]] = []
-        others, spread = {}, None
+        weight, entries, spread = _checked_weight(weight), {}, None
         for tensor in self._parsed(data):
-            key = tensor.key
+            own = self._sums[tensor.key]
             if spread is None and _spread_over_entries(tensor):
-                spread = key
-            decoded = TensorDecoder(tensor, None, key not in self._sums, self._threads).finish(
-                _AS_ARRAYS
-            )
-            if key in self._sums:
-                floats.append((key, *self._reals(key, decoded)))
+                spread = tensor.key
+            decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish(_AS_ARRAYS)
+            if isinstance(decoded, Sparse):
+                entries[tensor.key] = own.convert(decoded.indices, decoded.values)
             else:
-                others[key] = decoded
-        factor = weight * self._clipping([values for _, _, values, _ in floats])
-        with self._lock:
-            self._check_whole()
-            staged = [self._stage(*one, factor, weight) for one in floats]
-            maxima = {
-                key: np.asarray(np.maximum(self._maxima.get(key, values), values))
-                for key, values in others.items()
-            }
-            # Only an interrupt can stop what follows. Undoing it would take a copy of every sum.
-            self._changing = True
-            for own, pairs, positions, values, bound in staged:
-                if values.size and own.parts == 1:
-                    native.accumulate(values, positions, factor, weight, pairs)
-                elif values.size:
-                    native.accumulate(values, positions, factor, 0.0, pairs)
-                    # The values have been used, so their memory can say if either part was sent.
-                    real, imaginary = values[::2], values[1::2]
-                    np.copyto(real, imaginary, where=real == 0)
-                    native.accumulate(values, positions, 0.0, weight, pairs)
-                own.pairs, own.bound = pairs, bound
-            self._maxima, self._count, self._weight = maxima, self._count + 1, self._weight + weight
-            self._spread = spread if self._spread is None else self._spread
-            self._changing = False
+                entries[tensor.key] = own.convert(None, decoded.ravel())
+        self._add(entries, weight, spread)
 
-    def sum(self) -> Any:
-        """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype."""
+    @ieee
+    def add_tensors(self, tensors: Any, weight: float = 1.0) -> None:
+        """As `add` of their lossless message, without encoding one."""
+        weight, found = _checked_weight(weight), Expected(tensors)
+        self._expected.check_structure(found.structure)
+        for key, form in found.forms.items():
+            self._expected.check(key, *form)
+        self._expected.check_complete(set(found.forms))
+        entries = {key: self._sums[key].read(key, one) for key, one in found.tensors.items()}
+        self._add(entries, weight, None)
+
+    def sum(self, *, reset: bool = False) -> Any:
+        """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype.
+
+        `reset` also empties the accumulator, which saves a copy of the sums on a device.
+        """
         with self._lock:
             self._check_whole()
-            sums = {key: own.pairs[:, 0].copy() for key, own in self._sums.items()}
-            return self._results(sums, False)
+            results = self._results(lambda own: own.total(reset))
+            if reset:
+                self.reset()
+            return results
 
     @ieee
     def mean(self, over: str = "all") -> Any:
@@ -171,6 +155,8 @@ class Accumulator:
         """
         if over not in ("all", "senders"):
             raise InputError(f"over must be 'all' or 'senders', not {over!r}")
+        if over == "senders" and self._on_device:
+            raise InputError("mean(over='senders') needs weights that on_device does not keep")
         with self._lock:
             self._check_whole()
             if not self._weight:
@@ -178,8 +164,8 @@ class Accumulator:
             if over == "senders" and self._spread is not None:
                 why = "a transformed or low-rank layer has no senders for single entries"
                 raise InputError(f"mean(over='senders') cannot be taken: {why}").at(self._spread)
-            means = {key: self._mean(own, over) for key, own in self._sums.items()}
-            return self._results(means, True)
+            weight = self._weight if over == "all" else None
+            return self._results(lambda own: own.mean(weight, self._finite))
 
     def __getstate__(self) -> dict[str, Any]:
         # Sums change in place, so even a shallow copy needs its own.
@@ -193,23 +179,29 @@ class Accumulator:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
 
+    def _new(self, key: Key, to_result: Converter) -> Sum:
+        like, (dtype, shape) = self._expected.tensors[key], self._expected.forms[key]
+        if not self._on_device:
+            return (HostSum if is_summed(dtype) else Maximum)(dtype, shape, to_result)
+        if not is_torch(like):
+            raise InputError(f"on_device needs torch tensors, not {type(like).__name__}").at(key)
+        from .device_sums import DeviceSum, SparseDeviceSum
+
+        if like.is_sparse:
+            return SparseDeviceSum(dtype, like)
+        return DeviceSum(dtype, like) if is_summed(dtype) else Maximum(dtype, shape, to_result)
+
+    def _forget_messages(self) -> None:
+        self._count, self._weight = 0, 0.0
+        # For each tensor that has come, what no sum exceeds: overflow is foreseen without a look.
+        self._bounds: dict[Key, float] = {}
+        self._spread: Key | None = None
+        self._changing = False
+
     def _check_whole(self) -> None:
         if self._changing:
             why = "a call was interrupted while it changed the sums"
             raise InputError(f"the accumulator may hold part of a message, since {why}: reset() it")
-
-    def _mean(self, own: _Sum, over: str) -> Array:
-        sums, weights = own.pairs.T
-        mean: Array
-        with np.errstate(over="ignore"):
-            if over == "all":
-                mean = sums / self._weight
-            else:
-                senders: Array = np.repeat(weights[:: own.parts], own.parts)
-                mean = np.divide(sums, senders, out=np.zeros_like(sums), where=senders > 0)
-        # Rounding can lift a mean of the very largest values past them.
-        native.clamp(mean)
-        return mean
 
     def _parsed(self, data: Buffer) -> list[StoredTensor]:
         try:
@@ -220,22 +212,36 @@ class Accumulator:
             why = "the message is a difference from a base, which an Accumulator cannot add"
             raise refuse("base-digest", why) from None
 
-    def _reals(self, key: Key, decoded: Any) -> tuple[Array, Array, float]:
-        """A tensor's positions, its values as reals, and the largest of their magnitudes."""
-        sparse = isinstance(decoded, Sparse)
-        positions, values = (
-            (decoded.indices, decoded.values) if sparse else (NOTHING, decoded.ravel())
-        )
-        if values.dtype.kind == "c":
-            values = values.view(values.real.dtype)
-            positions = (2 * positions[:, None] + np.arange(2)).ravel()
-        values = widen(values)
-        try:
-            return positions, values, largest(values)
-        except NonFiniteError:
-            raise NonFiniteError("the message holds NaN or infinity, and was not added").at(
-                key
-            ) from None
+    def _add(self, entries: dict[Key, tuple[Any, Any]], weight: float, spread: Key | None) -> None:
+        reals = {
+            key: as_reals(values if isinstance(values, np.ndarray) else from_torch(values))
+            for key, (_, values) in entries.items()
+            if self._finite and self._sums[key].summed
+        }
+        tops = {key: _largest(key, values) for key, values in reals.items()}
+        factor = weight * self._clipping(list(reals.values()))
+        with self._lock:
+            self._check_whole()
+            bounds, staged = dict.fromkeys(entries, 0.0) | self._bounds, []
+            # float32 would lose a small factor itself, or its product with small values.
+            total, tiny = self._weight + weight, 0 < factor < 2.0**-60 or 0 < weight < 2.0**-60
+            for key, (positions, values) in entries.items():
+                wide = False
+                if (top := tops.get(key)) is not None:
+                    bounds[key] += factor * top
+                    if not (most := max(bounds[key], total)) < math.inf:
+                        why = "the sum could overflow float64, so nothing was added"
+                        raise NonFiniteError(why).at(key)
+                    wide = tiny or most > 2.0**127 or (factor < 1 and 0 < factor * top < 2.0**-100)
+                staged.append((key, self._sums[key].stage(positions, values, wide)))
+            # Undoing an interrupt in what follows would take a copy of every sum.
+            self._changing = True
+            for key, (own, positions, values) in staged:
+                own.add(positions, values, factor, weight)
+                self._sums[key] = own
+            self._bounds, self._count, self._weight = bounds, self._count + 1, total
+            self._spread = spread if self._spread is None else self._spread
+            self._changing = False
 
     def _clipping(self, tensors: list[Array]) -> float:
         if self._max_norm is None:
@@ -247,31 +253,26 @@ class Accumulator:
         )
         return min(1.0, self._max_norm / unit / norm) if norm else 1.0
 
-    def _stage(
-        self, key: Key, positions: Array, values: Array, top: float, factor: float, weight: float
-    ) -> tuple[_Sum, Array, Array, Array, float]:
-        own = self._sums[key]
-        pairs, bound = own.pairs, own.bound + factor * top
-        if not max(bound, self._weight + weight) < math.inf:
-            raise NonFiniteError("the sum could overflow float64, so nothing was added").at(key)
-        # float32 would lose a small factor itself, or its product with small values.
-        tiny = 0 < factor < 2.0**-60 or 0 < weight < 2.0**-60
-        tiny = tiny or (0 < factor < 1 and 0 < factor * top < 2.0**-100)
-        if pairs.dtype == F32 and (tiny or max(bound, self._weight + weight) > 2.0**127):
-            pairs = pairs.astype(F64)
-        return own, pairs, positions, values.astype(pairs.dtype, copy=False), bound
+    def _results(self, result_of: Callable[[Sum], Any]) -> Any:
+        keys = [key for key in self._sums if key in self._bounds or not self._partial]
+        return pack(self._expected.structure, {key: result_of(self._sums[key]) for key in keys})
 
-    def _results(self, reals: dict[Key, Array], as_like: bool) -> Any:
-        results = {}
-        for key, (dtype, shape) in self._expected.forms.items():
-            if key not in reals:
-                values = self._maxima[key].copy() if self._count else np.zeros(shape, dtype.numpy)
-            else:
-                values, parts = reals[key], self._sums[key].parts
-                if as_like:
-                    wide = F64 if dtype.size == 8 * parts else F32
-                    values = saturated(values, wide) if values.dtype != wide else values
-                    values = narrow(values, dtype)
-                values = values.view(f"c{2 * values.itemsize}") if parts == 2 else values
-            results[key] = self._converters[key](values.reshape(shape))
-        return pack(self._expected.structure, results)
+
+def _spread_over_entries(tensor: StoredTensor) -> bool:
+    low_rank = any(segment.block.is_factored for segment in tensor.segments)
+    return low_rank or tensor.header.transform is not None
+
+
+def _checked_weight(weight: Any) -> float:
+    number: Any = weight.item() if getattr(weight, "ndim", None) == 0 else weight
+    if not isinstance(number, float | Real) or number < 0 or not number <= sys.float_info.max:
+        raise InputError(f"weight must be a finite number of at least 0, not {weight!r}")
+    return float(number)
+
+
+def _largest(key: Key, values: Array) -> float:
+    try:
+        return largest(values)
+    except NonFiniteError:
+        why = "the message holds NaN or infinity, and was not added"
+        raise NonFiniteError(why).at(key) from None

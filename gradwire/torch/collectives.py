@@ -13,13 +13,13 @@ import gradwire as gw
 
 from .agreement import ORDERS, OrdersDiffer, form_of
 from .atomic import exclusive
+from .floats import all_finite, working_dtype
 from .groups import Group
 from .link import Link
 from .reduction import Reduction, choose_strategy
 from .residuals import Cut, cuts_of
 from .rules import rules_for
 from .shards import shards_of
-from .totals import all_finite, working_dtype
 
 Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[str, Tensor])
 

@@ -23,13 +23,13 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 
 from .buckets import as_reals, fill_with_nan, fixed_groups, gradients_in, reduced_parameters
+from .floats import all_finite, working_dtype
 from .groups import Group, side_group
 from .link import Link
 from .peer import Peer, check_scaler, require_count
 from .reduction import Reduction
 from .residuals import cuts_of
 from .rules import Schedule
-from .totals import all_finite, working_dtype
 
 _CHANGED = (
     "a parameter was frozen, unfrozen or replaced after DistributedDataParallel wrapped the model "

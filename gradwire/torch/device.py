@@ -15,9 +15,9 @@ from torch import Tensor
 import gradwire as gw
 
 from .atomic import Atomic
+from .floats import all_finite, working_dtype
 from .rules import Schedule, numpy_dtype
 from .selection import select
-from .totals import all_finite, working_dtype
 
 Key = str | int
 _STATE_VERSION = 1

@@ -21,13 +21,13 @@ import gradwire as gw
 
 from .agreement import checksum, flat_bytes
 from .atomic import exclusive
+from .floats import all_finite, working_dtype
 from .groups import Group
 from .link import Link
 from .outer import PortableSGD, settings_of, state_checksum
 from .peer import Peer, check_scaler, forms_of, require_count
 from .reduction import Reduction
 from .rules import Schedule, short_name, uncompiled
-from .totals import all_finite, working_dtype
 
 
 class DiLoCo(Peer):

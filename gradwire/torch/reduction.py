@@ -23,7 +23,6 @@ import gradwire as gw
 from .link import Link
 from .rules import numpy_dtype
 from .shards import Piece, Shards, place
-from .totals import Total
 
 # Gathering sends (ranks - 1) messages and sharding under two, but sharding compresses twice and
 # in smaller pieces. Up to here the better result is worth at most twice the bytes.
@@ -54,7 +53,7 @@ class Reduction:
         average: bool = True,
     ) -> None:
         self._link, self._encoder, self._rules = link, encoder, rules and cache(rules)
-        self._labels, self._partial = labels or {}, partial
+        self._labels, self._partial, self._threads = labels or {}, partial, encoder.threads
         self._weight = 1 / link.size if average else 1.0
         self._prepared: list[gw.Pending] = []
 
@@ -152,36 +151,23 @@ class Reduction:
         weight: float,
         exact: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        totals: dict[str, Total] = {}
-
-        def add(parts: Mapping[str, Tensor | gw.Sparse]) -> None:
-            for key, part in parts.items():
-                if key not in totals:
-                    totals[key] = Total(like[key], weight)
-                totals[key].add(part)
-
-        add({key: tensor.clone() for key, tensor in (exact or {}).items()})
+        # NaN must reach every rank's result, so that all of them skip the step.
+        total = gw.Accumulator(
+            like, threads=self._threads, partial=self._partial, nonfinite="keep", on_device=True
+        )
         try:
+            # Weighting before adding keeps a mean of finite values finite.
+            if exact:
+                total.add_tensors(exact, weight)
             for message in messages:
-                add(self._decode(message, like))
+                if message:
+                    total.add(message, weight)
+                elif like and not self._partial:
+                    raise gw.MismatchError("a rank sent no tensors").at(next(iter(like)))
         except gw.GradwireError as error:
             raise self._relabel(error, names) from None
-        return {key: total.result() for key, total in totals.items()}
-
-    def _decode(
-        self, message: memoryview, like: Mapping[str, Tensor]
-    ) -> Mapping[str, Tensor | gw.Sparse]:
-        if not message:
-            if like and not self._partial:
-                raise gw.MismatchError("a rank sent no tensors").at(next(iter(like)))
-            return {}
-        if self._partial:
-            held = {tensor.name for tensor in gw.inspect(message).tensors}
-            like = {key: tensor for key, tensor in like.items() if key in held}
-        decoded: Mapping[str, Tensor | gw.Sparse] = gw.decode(
-            message, like=like, dense=False, threads=self._encoder.threads
-        )
-        return decoded
+        sums: dict[str, Tensor] = total.sum(reset=True)
+        return sums
 
     def _label(self, name: str) -> str:
         return self._labels.get(name, name)

@@ -176,3 +176,108 @@ def test_a_weight_may_be_an_array_of_no_dimensions():
         with pytest.raises(gw.InputError, match="weight"):
             total.add(gw.encode(x), weight)
     assert_same(total.sum(), 2 * x)
+
+
+def storages(torch, like, **options):
+    """An accumulator on the host, one on a device, and a sparse one on a device."""
+    dense = gw.decode(gw.encode(like), framework="torch")
+    return [
+        gw.Accumulator(dense, **options),
+        gw.Accumulator(dense, on_device=True, **options),
+        gw.Accumulator({k: t.to_sparse(1) for k, t in dense.items()}, on_device=True, **options),
+    ]
+
+
+def assert_all_equal(torch, results):
+    for other in results[1:]:
+        dense = {name: tensor.to_dense() for name, tensor in other.items()}
+        torch.testing.assert_close(dense, results[0], rtol=0, atol=0, equal_nan=True)
+
+
+@each("dtype", [F64, F32, BF16])
+@each("options", [{}, {"nonfinite": "keep"}, {"max_norm": 0.1}])
+def test_sums_on_a_device_have_the_bits_of_those_on_the_host(torch, dtype, options):
+    def update(seed):
+        z = gradient(4, 6, F32, seed).view("c8")
+        return {"w": gradient(30, 20, dtype, seed), "z": z, "n": np.array([seed % 5, -seed - 1])}
+
+    totals = storages(torch, update(0), **options)
+    for total in totals:
+        total.add_tensors(gw.decode(gw.encode(update(99)), framework="torch"), 0.3)
+        for seed, codec in enumerate(METHODS):
+            total.add(gw.encode(update(seed), codec, seed=seed), 1 / (1 + seed))
+    assert_all_equal(torch, [total.sum() for total in totals])
+    assert_all_equal(torch, [total.mean() for total in totals])
+    assert totals[2].sum()["w"].is_sparse
+    with pytest.raises(gw.InputError, match="on_device"):
+        totals[1].mean("senders")
+
+
+def test_every_storage_widens_refuses_and_starts_again(torch):
+    like = {"w": np.array([3e38, 0, -1], F32)}
+    for total in storages(torch, like):
+        for _ in range(3):
+            total.add_tensors(like)
+        with pytest.raises(gw.NonFiniteError):
+            total.add_tensors({"w": torch.tensor([1, np.nan, 1])})
+        total.sum()["w"].zero_()
+        assert total.sum(reset=True)["w"].to_dense().tolist() == [3 * like["w"].item(0), 0, -3]
+        empty = total.sum()["w"].to_dense()
+        assert (total.count, empty.dtype, empty.tolist()) == (0, torch.float32, [0, 0, 0])
+
+
+def test_kept_values_that_are_not_finite_reach_the_sum_and_the_mean(torch):
+    like = {"w": np.array([np.inf, np.nan, 1], BF16), "z": np.array([complex(np.inf, 1)], "c8")}
+    for total in storages(torch, like, nonfinite="keep"):
+        total.add(gw.encode(like))
+        for result in total.sum(), total.mean():
+            found = [(one.values() if one.is_sparse else one).tolist() for one in result.values()]
+            assert str(found) == "[[inf, nan, 1.0], [(inf+1j)]]"
+
+
+def test_partial_results_hold_the_tensors_that_came(torch):
+    like = {"a": np.ones(2, F32), "b": np.ones(2, F32), "n": np.ones(2, int)}
+    for total in storages(torch, like, partial=True):
+        assert total.sum() == {}
+        total.add(gw.encode({"n": like["n"]}))
+        total.add_tensors({"a": like["a"]})
+        means = {name: one.to_dense().tolist() for name, one in total.mean().items()}
+        assert means == {"a": [0.5, 0.5], "n": [1, 1]}
+        with pytest.raises(gw.MismatchError):
+            total.add(gw.encode({"c": like["a"]}))
+
+
+def test_added_tensors_are_checked_and_left_as_they_were(torch):
+    like = {"w": np.ones(3, F32), "z": np.full(3, 2j, "c8"), "n": np.arange(3)}
+    for total in storages(torch, like):
+        tensors = gw.decode(gw.encode(like), framework="torch")
+        total.add_tensors(tensors, 2)
+        total.add_tensors(like | {"n": np.full(3, 9)})
+        assert_same(gw.decode(gw.encode(tensors)), like)
+        for wrong in like | {"w": np.ones(4, F32)}, {"w": like["w"]}, list(like.values()):
+            with pytest.raises(gw.MismatchError):
+                total.add_tensors(wrong)
+        assert total.sum()["z"].to_dense().tolist() == [6j] * 3
+
+
+def test_a_sparse_sum_on_a_device_needs_no_memory_for_its_shape(torch):
+    like = torch.sparse_coo_tensor([[1 << 39]], [[1.0, 2.0]], (1 << 40, 2), check_invariants=True)
+    total = gw.Accumulator(like, on_device=True)
+    total.add_tensors(like)
+    total.add(gw.encode(like), 2)
+    found = total.sum()
+    assert (found.indices().tolist(), found.values().tolist()) == ([[1 << 39]], [[3, 6]])
+
+
+@each(
+    "options",
+    [
+        {"partial": True},
+        {"on_device": True},
+        {"nonfinite": "drop"},
+        {"nonfinite": "keep", "max_norm": 1},
+    ],
+)
+def test_options_that_cannot_serve_are_refused(options):
+    with pytest.raises(gw.InputError, match=next(iter(options))):
+        gw.Accumulator(normal(3), **options)

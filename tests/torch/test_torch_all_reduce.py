@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -80,6 +81,14 @@ def test_sparse_tensors_stay_sparse(rank, size, strategy):
     assert_close(tensor.to_dense(), expected)
 
 
+@both_strategies
+@on_ranks(2)
+def test_sparse_integers_take_their_maximum(rank, size, strategy):
+    tensor = torch.tensor([[3, -1, 0, -4], [5, 0, 0, -2]][rank]).to_sparse()
+    all_reduce([tensor], gw.Encoder("lossless"), strategy=strategy)
+    assert tensor.to_dense().tolist() == [5, 0, 0, -2]
+
+
 @on_ranks(3)
 def test_rules_see_whole_tensors_under_their_own_names(rank, size):
     tensors, seen = gradients(), set()
@@ -135,9 +144,8 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_changes_nothing(rank, size, 
         (gw.CorruptError("bad"), gw.CorruptError),
         (OSError("bad"), gw.GradwireError),
     ):
-        with mock.patch.object(
-            gw, "decode", wraps=gw.decode, side_effect=fault if rank == 2 else None
-        ):
+        failing = mock.patch.object(gw.Accumulator, "add", side_effect=fault)
+        with failing if rank == 2 else nullcontext():
             refused(kind, "rank 2: .*bad")
     all_reduce(gradients(), encoder, strategy=strategy)
 

@@ -269,12 +269,15 @@ def test_if_one_rank_cannot_decode_all_raise(rank, size, strategy):
     model, state = wrap(mlp(), strategy=strategy)
     for x in torch.randn(2, 4, 160):
         backward(model, x)
-    before, decode = state.state_dict()["encoder"], gw.decode
+    before, add = state.state_dict()["encoder"], gw.Accumulator.add
 
-    def damaged(data, **options):
-        return decode(data[:-1] if rank == 1 else data, **options)
+    def damaged(total, data, weight):
+        add(total, data[:-1] if rank == 1 else data, weight)
 
-    with mock.patch.object(gw, "decode", damaged), pytest.raises(gw.TruncatedError, match="rank 1"):
+    with (
+        mock.patch.object(gw.Accumulator, "add", damaged),
+        pytest.raises(gw.TruncatedError, match="rank 1"),
+    ):
         backward(model, x)
     assert state.state_dict()["encoder"] == before
 

@@ -49,7 +49,7 @@ def test_a_call_that_one_rank_repeats_is_not_averaged_with_another_step(rank, si
     encoder, tensors = gw.Encoder("lossless"), gradients()
     if rank:
         with (
-            mock.patch.object(gw, "decode", side_effect=KeyboardInterrupt),
+            mock.patch.object(gw.Accumulator, "add", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             all_reduce(tensors, encoder, strategy=strategy)

@@ -1,0 +1,132 @@
+"""An `Accumulator`'s sums as torch tensors, on the device where they are wanted.
+
+Each value takes one rounded product and one rounded sum, as on the host. Nothing can be fused or
+reordered, so all hardware reaches the same bits. Sparse tensors cross to the device as entries.
+"""
+
+import copy
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..tensors.dtypes import DType
+from ..tensors.frameworks import converter_like, from_torch, to_torch
+from ..tensors.structure import Key
+from .sums import Sum, as_reals
+
+
+def _paired(values: Tensor) -> Tensor:
+    """Complex arithmetic would spread an infinity in one part to the other, as NaN."""
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+class DeviceSum(Sum):
+    """A dense float or complex tensor, which takes no memory until values come."""
+
+    def __init__(self, dtype: DType, like: Tensor) -> None:
+        self._device, self._layout = like.device, like.layout
+        self._first_type = torch.float32 if dtype.is_narrow else like.dtype
+        super().__init__(dtype, tuple(like.shape), converter_like(like))
+
+    def clear(self) -> None:
+        self._type = self._first_type
+        self._sums: Tensor | None = None
+
+    def read(self, key: Key, tensor: Any) -> tuple[Any, Any]:
+        if isinstance(tensor, Tensor) and tensor.layout == self._layout == torch.strided:
+            return None, tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
+        return super().read(key, tensor)
+
+    def stage(self, positions: Any, values: Any, wide: bool) -> tuple[Self, Any, Tensor]:
+        target = self
+        if wide:
+            target = copy.copy(self)
+            target._type = torch.promote_types(self._type, torch.float64)
+        values = values.to(self._device) if isinstance(values, Tensor) else self.to_result(values)
+        return target, None if positions is None else self.to_result(positions), values
+
+    def add(self, positions: Tensor | None, values: Tensor, factor: float, weight: float) -> None:
+        values = self._scaled(values, factor)
+        if positions is None and self._sums is None:
+            self._sums = values
+            return
+        self._sums = self._flat()
+        if positions is None:
+            _paired(self._sums).add_(_paired(values))
+        else:
+            _paired(self._sums).index_add_(0, positions, _paired(values))
+
+    def total(self, shared: bool) -> Tensor:
+        return (self._flat() if shared else self._flat().clone()).view(self.shape)
+
+    def mean(self, weight: float | None, finite: bool) -> Tensor:
+        return self._mean_of(self._flat(), weight, finite).view(self.shape)
+
+    def _scaled(self, values: Tensor, factor: float) -> Tensor:
+        values = values.to(self._type)
+        if self.summed and factor != 1:
+            _paired(values).mul_(factor)
+        return values
+
+    def _flat(self) -> Tensor:
+        if self._sums is None:
+            return torch.zeros(math.prod(self.shape), dtype=self._type, device=self._device)
+        return self._sums.to(self._type)
+
+    def _mean_of(self, sums: Tensor, weight: float | None, finite: bool) -> Tensor:
+        """On the host, since a GPU would multiply by the rounded reciprocal."""
+        assert weight
+        mean = self._divided(as_reals(from_torch(sums)), weight, finite)
+        return to_torch(mean).to(self._device)  # type: ignore[no-any-return]
+
+
+class SparseDeviceSum(DeviceSum):
+    """A sparse COO tensor of any dtype. It keeps the entries, and adds them up when asked."""
+
+    def __init__(self, dtype: DType, like: Tensor) -> None:
+        self._sparse_dim = like.sparse_dim()
+        super().__init__(dtype, like)
+
+    def clear(self) -> None:
+        super().clear()
+        self._entries: list[tuple[Tensor, Tensor]] = []
+
+    def stage(self, positions: Any, values: Any, wide: bool) -> tuple[Self, Any, Tensor]:
+        if positions is None:
+            positions = np.flatnonzero(values)
+            values = values[positions]
+        return super().stage(positions, values, wide)
+
+    def add(self, positions: Any, values: Tensor, factor: float, weight: float) -> None:
+        self._entries = [*self._entries, (positions, self._scaled(values, factor))]
+
+    def total(self, shared: bool) -> Tensor:
+        return self._as_coo(*self._merged())
+
+    def mean(self, weight: float | None, finite: bool) -> Tensor:
+        rows, block = self._merged()
+        return self._as_coo(rows, self._mean_of(block, weight, finite) if self.summed else block)
+
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        """The rows that have an entry, and all their values."""
+        run = max(math.prod(self.shape[self._sparse_dim :]), 1)
+        none = torch.empty(0, dtype=torch.int64, device=self._device)
+        rows = torch.unique(torch.cat([none, *(at // run for at, _ in self._entries)]))
+        block = torch.zeros(len(rows) * run, dtype=self._type, device=self._device)
+        for number, (at, values) in enumerate(self._entries):
+            places = torch.searchsorted(rows, at // run) * run + at % run
+            if self.summed or not number:
+                _paired(block).index_add_(0, places, _paired(values.to(self._type)))
+            else:
+                block = block.maximum(torch.zeros_like(block).index_add_(0, places, values))
+        return rows, block
+
+    def _as_coo(self, rows: Tensor, block: Tensor) -> Tensor:
+        indices = torch.stack(torch.unravel_index(rows, self.shape[: self._sparse_dim]))
+        values = block.view(len(rows), *self.shape[self._sparse_dim :])
+        return torch.sparse_coo_tensor(
+            indices, values, self.shape, is_coalesced=True, check_invariants=False
+        )
