@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from .read.salvage.recover import salvage
     from .read.salvage.result import LostBytes, LostTensors, PartialTensor, Salvaged
     from .write.atomic import AtomicFile
+    from .write.dry_run import check_codec
     from .write.encode import encode
     from .write.feedback.encoder import Encoder, Pending
     from .write.feedback.state import Stats, Totals
@@ -52,6 +53,7 @@ _LATER = {
     "write.feedback.encoder": ("Encoder", "Pending"),
     "write.feedback.state": ("Stats", "Totals"),
     "write.atomic": ("AtomicFile",),
+    "write.dry_run": ("check_codec",),
     "write.encode": ("encode",),
     "read.inspection": ("Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"),
     "methods.catalog": ("catalog", "register_method"),
@@ -104,6 +106,7 @@ __all__ = [
     "Writer",
     "annotate",
     "catalog",
+    "check_codec",
     "codec_for",
     "decode",
     "encode",

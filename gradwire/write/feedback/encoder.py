@@ -49,6 +49,8 @@ class Pending:
     _warm: dict[Key, MethodState] = field(repr=False)
     # Each glob of its rules, and whether a tensor fell to it.
     _globs: dict[str, bool] = field(repr=False)
+    # What a subclass of `Encoder` passes from its `prepare` to its `commit`.
+    extra: Any = field(default=None, repr=False)
 
 
 class _Lock(RLock):  # type: ignore[misc]
@@ -106,6 +108,11 @@ class Encoder:
         if not (scheduled := is_schedule(given)):
             Rules(given)
         self._codec = codec, scheduled
+
+    @property
+    def lock(self) -> RLock:
+        """The re-entrant lock that calls hold. A subclass guards its own state with it."""
+        return self._lock
 
     @property
     def step(self) -> int:
@@ -250,10 +257,13 @@ class Encoder:
         keys = [names] if isinstance(names, str | int) else names
         if not isinstance(keys, Iterable | None):
             raise InputError(f"names must be a collection of names, not {names!r}")
-        chosen = None if keys is None else set(keys)
+        self.forget(None if keys is None else set(keys))
+
+    def forget(self, names: set[Key] | None) -> None:
+        """What `reset` does once it has read its argument. A subclass with state extends this."""
         with self._lock:
             state = self._state
-            gone = {*state.residuals, *state.warm} if chosen is None else chosen
+            gone = {*state.residuals, *state.warm} if names is None else names
             self._state = replace(
                 state,
                 residuals={key: one for key, one in state.residuals.items() if key not in gone},

@@ -1,0 +1,27 @@
+"""`check_codec`: finding out before training that a codec cannot serve a model."""
+
+from typing import Any
+
+import numpy as np
+
+from ..methods.rules import CodecLike
+from ..tensors.dtypes import DType
+from ..tensors.expected import Expected
+from ..tensors.sparse import Sparse
+from ..tensors.structure import pack
+from .feedback.encoder import Encoder
+
+
+def check_codec(codec: CodecLike, like: Any) -> None:
+    """Raises what `codec` would for any tensors like these, such as a `BudgetError`."""
+    expected = Expected(like)
+    tensors = {key: _placeholder(*form) for key, form in expected.forms.items()}
+    Encoder(codec, error_feedback=False, threads=1).prepare(pack(expected.structure, tensors))
+
+
+def _placeholder(dtype: DType, shape: tuple[int, ...]) -> Any:
+    """Floats cost only their headers. Complex values travel exactly, so they are given some."""
+    if dtype.numpy.kind == "c":
+        pairs = np.random.default_rng(0).standard_normal((*shape, 2), f"f{dtype.size // 2}")
+        return pairs.view(dtype.numpy).reshape(shape)
+    return Sparse([], np.empty(0, dtype.numpy), shape)
