@@ -20,6 +20,7 @@ Facts: TypeAlias = Mapping[str, Any]
 # The one fact that ranks can settle among themselves.
 ORDERS = "orders"
 
+_ERROR_FIELDS = ("tensor", "offset", "argument", "minimum", "refusal", "limit", "needed")
 _SAME_STEP = "restore every rank from the same step, and make the same calls on each"
 _HINTS = {
     "steps": _SAME_STEP,
@@ -41,7 +42,7 @@ def fingerprint(facts: Facts) -> int:
     return int.from_bytes(blake2b(text, digest_size=7).digest())
 
 
-def form_of(tensor: Tensor) -> str:
+def dtype_and_shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
 
 
@@ -65,30 +66,35 @@ def checksum(tensor: Tensor) -> int:
 
 def report(error: Exception | None, facts: Facts | None) -> bytes:
     """What one rank tells the others after a failure. `facts` is None if they are not in doubt."""
-    fields: dict[str, Any] | None = None
-    if error:
-        ours = isinstance(error, gw.GradwireError)
-        fields = {name: getattr(error, name) if ours else None for name in ("tensor", "offset")}
-        fields |= {
-            "kind": type(error).__name__,
-            # gradwire's errors add the tensor and offset to their text, and will do so again.
-            "text": error.reason if isinstance(error, gw.GradwireError) else str(error),
-            "minimum": error.minimum if isinstance(error, gw.BudgetError) else 0,
-        }
-    return json.dumps({"error": fields, "facts": facts}, default=int).encode()
+    return json.dumps({"error": error and _as_json(error), "facts": facts}, default=int).encode()
 
 
 def common_error(reports: Sequence[bytes]) -> Exception:
     """Every rank derives the same from the same reports, so all take the same `except` branch."""
     parsed = [json.loads(one) for one in reports]
-    errors = {rank: one["error"] for rank, one in enumerate(parsed) if one["error"]}
-    facts = [one["facts"] for one in parsed]
     # A disagreement comes first, since it may be what made a rank fail.
-    if all(facts):
+    if all(facts := [one["facts"] for one in parsed]):
         return _disagreement(facts)
+    errors = [_from_json(rank, *one["error"]) for rank, one in enumerate(parsed) if one["error"]]
     # Overflow is routine under loss scaling, and must not hide a real fault on another rank.
-    rank = min(errors, key=lambda r: (errors[r]["kind"] == "NonFiniteError", r))
-    return _rebuilt(rank, errors[rank])
+    return min(errors, key=lambda error: isinstance(error, gw.NonFiniteError))
+
+
+def _as_json(error: Exception) -> tuple[str, str, dict[str, Any]]:
+    """Its class among gradwire's, its reason and its fields."""
+    name = type(error).__name__
+    if not isinstance(error, gw.GradwireError):
+        return "GradwireError", f"{name}: {error}", {}
+    fields = {field: getattr(error, field) for field in _ERROR_FIELDS if hasattr(error, field)}
+    if name in gw.__all__ and getattr(gw, name) is type(error):
+        return name, error.reason, fields
+    return "GradwireError", f"{name}: {error.reason}", fields
+
+
+def _from_json(rank: int, kind: str, reason: str, fields: dict[str, Any]) -> Exception:
+    error: Exception = getattr(gw, kind)(f"rank {rank}: {reason}")
+    vars(error).update(fields)
+    return error
 
 
 def _disagreement(facts: list[Facts]) -> Exception:
@@ -107,14 +113,3 @@ def _mismatch(topic: str, first: Any, rank: int, other: Any) -> gw.MismatchError
     found = f"rank 0 has {first!s:.200}, and rank {rank} has {other!s:.200}"
     hint = f"; {_HINTS[topic]}" if topic in _HINTS else ""
     return gw.MismatchError(f"the ranks' {topic} differ: {found}{hint}").at(name)
-
-
-def _rebuilt(rank: int, fields: Mapping[str, Any]) -> gw.GradwireError:
-    kind = getattr(gw, fields["kind"]) if fields["kind"] in gw.__all__ else None
-    if isinstance(kind, type) and issubclass(kind, gw.GradwireError):
-        error = kind(f"rank {rank}: {fields['text']}")
-    else:
-        error = gw.GradwireError(f"rank {rank}: {fields['kind']}: {fields['text']}")
-    if isinstance(error, gw.BudgetError):
-        error.minimum = fields["minimum"]
-    return error.at(fields["tensor"], fields["offset"])

@@ -24,17 +24,22 @@ def exclusive(owner: object, what: str) -> Iterator[None]:
 
 
 class Atomic:
-    """Once a change has been cut short, `_require_whole` raises until another succeeds."""
+    """A mixin: after a change is cut short, `_require_consistent` raises until one succeeds."""
 
     _half_changed = False
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        self._half_changed = True
-        yield
+    def _changing(self, *refusals: type[Exception]) -> Iterator[None]:
+        """`refusals` are the errors that can come only before anything has changed."""
+        before, self._half_changed = self._half_changed, True
+        try:
+            yield
+        except refusals:
+            self._half_changed = before
+            raise
         self._half_changed = False
 
-    def _require_whole(self) -> None:
+    def _require_consistent(self) -> None:
         if self._half_changed:
             raise gw.GradwireError(
                 f"this {type(self).__name__} was interrupted while its state changed: "

@@ -11,13 +11,13 @@ from torch import Tensor
 
 import gradwire as gw
 
-from .agreement import ORDERS, OrdersDiffer, form_of
+from .agreement import ORDERS, OrdersDiffer, dtype_and_shape
 from .atomic import exclusive
 from .floats import all_finite, working_dtype
 from .groups import Group
 from .link import Link
 from .reduction import Reduction, choose_strategy
-from .residuals import Cut, cuts_of
+from .residuals import Split, splits_of
 from .rules import rules_for
 from .shards import shards_of
 
@@ -32,7 +32,7 @@ class _History:
     """What an encoder's earlier calls leave for the next."""
 
     checked_globs: set[tuple[str, ...]] = field(default_factory=set)
-    cuts: dict[str, Cut] = field(default_factory=dict)
+    splits: dict[str, Split] = field(default_factory=dict)
     # This rank's last order, and the one that the ranks settled on for it.
     orders: tuple[_Order, _Order] = ([], [])
 
@@ -85,7 +85,7 @@ def _reduce(
             "calls": "all_reduce",
             "strategies": "gather" if order is None else "sharded",
             "reductions": "a mean" if average else "a sum",
-            "tensors": {name: form_of(tensor) for name, tensor in named.items()},
+            "tensors": {name: dtype_and_shape(tensor) for name, tensor in named.items()},
             "encoders' steps": encoder.step,
             ORDERS: order,
         }
@@ -94,14 +94,15 @@ def _reduce(
     shapes = {name: named[name].shape for name in (dict(order) if order else named)}
     if order:
         shards = shards_of(shapes, {name for name, sparse in order if sparse}, link.size)
-    cuts = cuts_of(shapes, shards, link.rank, average)
+    splits = splits_of(shapes, shards, link.rank, average)
     sender, inputs = encoder, named
     with link.guard():
         # NumPy has no complex32, and complex64 holds its values.
         inputs = {
             n: t.to(working_dtype(t.dtype)) if t.is_complex() else t for n, t in named.items()
         }
-        if moved := {n: history.cuts[n] for n in cuts if history.cuts.get(n, cuts[n]) != cuts[n]}:
+        old = history.splits
+        if moved := {n: old[n] for n in splits if n in old and old[n] != splits[n]}:
             sender = _move_residuals(encoder, moved, inputs)
     reduction = Reduction(
         link,
@@ -122,28 +123,28 @@ def _reduce(
         reduction.commit()
         if sender is not encoder:
             encoder.load_state_dict(sender.state_dict())
-        history.cuts |= cuts
+        history.splits |= splits
 
 
 def _move_residuals(
-    encoder: gw.Encoder, moved: Mapping[str, Cut], inputs: dict[str, Tensor]
+    encoder: gw.Encoder, moved: Mapping[str, Split], inputs: dict[str, Tensor]
 ) -> gw.Encoder:
-    """Shards change with the set of tensors. What is owed to the old pieces joins the inputs, and
-    a copy of the encoder goes on without it."""
+    """Shards change with the set of tensors. The old pieces' residuals join the inputs, and
+    a copy of the encoder goes on without them."""
     residuals, sender = encoder.residuals, copy.copy(encoder)
-    for name, cut in moved.items():
-        if (owed := cut.join(residuals)) is None:
+    for name, split in moved.items():
+        if (residual := split.join(residuals)) is None:
             continue
         tensor = inputs[name]
-        if tensor.shape != cut.shape or not tensor.is_floating_point():
+        if tensor.shape != split.shape or not tensor.is_floating_point():
             raise gw.InputError(
-                f"the residual is for floats of shape {cut.shape}, but the tensor is now "
-                f"{form_of(tensor)}; reset() the encoder to start afresh"
+                f"the residual is for floats of shape {split.shape}, but the tensor is now "
+                f"{dtype_and_shape(tensor)}; reset() the encoder to start afresh"
             ).at(name)
-        owed = owed.to(tensor.device) * encoder.decay
-        owed = owed.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else owed
-        inputs[name] = (tensor.to(owed.dtype) + owed).to(tensor.dtype)
-        sender.reset(cut.pieces)
+        residual = residual.to(tensor.device) * encoder.decay
+        residual = residual.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else residual
+        inputs[name] = (tensor.to(residual.dtype) + residual).to(tensor.dtype)
+        sender.reset(split.pieces)
     return sender
 
 

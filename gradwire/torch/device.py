@@ -37,11 +37,6 @@ class _Selected(NamedTuple):
     survivors: gw.Sparse
 
 
-@dataclass(eq=False)
-class _Pending(gw.Pending):
-    _changes: _Changes = field(repr=False)
-
-
 class DeviceEncoder(Atomic, gw.Encoder):
     """An `Encoder` that keeps the residuals of `topk` codecs on each torch tensor's own device.
 
@@ -59,8 +54,8 @@ class DeviceEncoder(Atomic, gw.Encoder):
     @property
     def residuals(self) -> dict[Key, Any]:
         """A copy of each residual: a torch tensor for those that are kept on a device."""
-        with self._lock:
-            self._require_whole()
+        with self.lock:
+            self._require_consistent()
             return super().residuals | {key: one.clone() for key, one in self._on_device.items()}
 
     def prepare(
@@ -71,20 +66,21 @@ class DeviceEncoder(Atomic, gw.Encoder):
         metadata: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> gw.Pending:
-        with self._lock, torch.no_grad():
-            self._require_whole()
+        with self.lock, torch.no_grad():
+            self._require_consistent()
             rules, changes = self.rules if codec is None else codec, _Changes()
             tied: dict[Hashable, _Selected] = {}
-            sent = {k: self._reduce(k, one, rules, changes, tied) for k, one in _items(tensors)}
-            shaped = _shaped(tensors, sent)
-            pending = super().prepare(shaped, codec=rules, metadata=metadata, version=version)
+            sent = {k: self._select(k, one, rules, changes, tied) for k, one in _items(tensors)}
+            packed = _packed(tensors, sent)
+            pending = super().prepare(packed, codec=rules, metadata=metadata, version=version)
             if any(x is not None for x in changes.residuals.values()):
-                self._subtract(pending.data, shaped, changes)
-            return _Pending(**vars(pending), _changes=changes)
+                self._subtract(pending.data, packed, changes)
+            pending.extra = changes
+            return pending
 
     def commit(self, *prepared: gw.Pending) -> None:
-        with self._lock:
-            self._require_whole()
+        with self.lock:
+            self._require_consistent()
             step, self._half_changed = self.step, True
             try:
                 super().commit(*prepared)
@@ -92,30 +88,26 @@ class DeviceEncoder(Atomic, gw.Encoder):
                 self._half_changed = self.step != step
             residuals: dict[Key, Tensor | None] = dict(self._on_device)
             for one in prepared if all(one.finite for one in prepared) else ():
-                assert isinstance(one, _Pending)
-                self._on_host = self._on_host | one._changes.hosted
-                residuals |= one._changes.residuals
+                self._on_host = self._on_host | one.extra.hosted
+                residuals |= one.extra.residuals
             self._on_device = {key: one for key, one in residuals.items() if one is not None}
             # The host's residuals for the survivors are already part of those on the device.
-            super().reset(self._on_device)
+            super().forget(set(self._on_device))
             self._half_changed = False
 
-    def reset(self, names: Iterable[Key] | Key | None = None) -> None:
-        keys = [names] if isinstance(names, str | int) else names
-        if not isinstance(keys, Iterable | None):
-            raise gw.InputError(f"names must be a collection of names, not {names!r}")
-        with self._lock:
-            if keys is not None:
-                self._require_whole()
-            gone = {*self._on_device, *self._on_host} if keys is None else set(keys)
+    def forget(self, names: set[Key] | None) -> None:
+        with self.lock:
+            if names is not None:
+                self._require_consistent()
+            gone = {*self._on_device, *self._on_host} if names is None else names
             with self._changing():
-                super().reset(None if keys is None else gone)
+                super().forget(names)
                 self._on_device = {k: one for k, one in self._on_device.items() if k not in gone}
                 self._on_host = self._on_host - gone
 
     def state_dict(self) -> dict[str, Any]:
-        with self._lock:
-            self._require_whole()
+        with self.lock:
+            self._require_consistent()
             kept = {key: one.to("cpu", copy=True) for key, one in self._on_device.items()}
             return {"version": _STATE_VERSION, "host": super().state_dict(), "device": kept}
 
@@ -131,17 +123,15 @@ class DeviceEncoder(Atomic, gw.Encoder):
             for one in kept.values()
         ):
             raise gw.InputError("the DeviceEncoder's state is damaged: expected finite tensors")
-        host = state["host"] if ours else state
-        on_host = set(_loaded(host).residuals)
         on_device = {key: residual.clone() for key, residual in kept.items()}
-        with self._lock, self._changing():
-            super().load_state_dict(host)
-            self._on_device, self._on_host = on_device, on_host
+        with self.lock, self._changing(gw.InputError):
+            super().load_state_dict(state["host"] if ours else state)
+            self._on_device, self._on_host = on_device, set(super().residuals)
 
-    def _reduce(
+    def _select(
         self, key: Key, tensor: Any, rules: Any, changes: _Changes, tied: dict[Hashable, _Selected]
     ) -> Any:
-        """What the host encodes in place of `tensor`."""
+        """What the host encodes in memory of `tensor`."""
         residual = self._on_device.get(key)
         dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         usable = dense and tensor.is_floating_point() and tensor.numel() > 0
@@ -171,12 +161,12 @@ class DeviceEncoder(Atomic, gw.Encoder):
         if not selects:
             return _saturated(x, tensor.dtype)
         # Tied weights get the same survivors, which the host then rounds alike.
-        place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if (first := tied.get(place)) and first.codec == codec and first.x.equal(x):
+        memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if (first := tied.get(memory)) and first.codec == codec and first.x.equal(x):
             return first.survivors
         indices = select(x, codec.selector)
         survivors = gw.Sparse(indices, _saturated(x.view(-1)[indices], tensor.dtype), x.shape)
-        tied[place] = _Selected(codec, x, survivors)
+        tied[memory] = _Selected(codec, x, survivors)
         return survivors
 
     def _subtract(self, data: bytes, like: Any, changes: _Changes) -> None:
@@ -186,13 +176,6 @@ class DeviceEncoder(Atomic, gw.Encoder):
                     x.view(-1).index_add_(0, part.indices, -part.values.to(x.dtype))
                 else:
                     x.sub_(part.to(x.dtype))
-
-
-def _loaded(state: Mapping[str, Any]) -> gw.Encoder:
-    """Refuses a damaged state before anything has changed."""
-    encoder = gw.Encoder("lossless")
-    encoder.load_state_dict(state)
-    return encoder
 
 
 def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -206,7 +189,7 @@ def _items(tensors: Any) -> Iterable[tuple[Key, Any]]:
     return enumerate(tensors if isinstance(tensors, list | tuple) else [tensors])
 
 
-def _shaped(like: Any, tensors: dict[Key, Any]) -> Any:
+def _packed(like: Any, tensors: dict[Key, Any]) -> Any:
     if isinstance(like, Mapping):
         return tensors
     return list(tensors.values()) if isinstance(like, list | tuple) else tensors[0]

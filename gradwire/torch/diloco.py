@@ -25,14 +25,15 @@ from .floats import all_finite, working_dtype
 from .groups import Group
 from .link import Link
 from .outer import PortableSGD, settings_of, state_checksum
-from .peer import Peer, check_scaler, forms_of, require_count
+from .rank_state import RankState, check_scaler, describe_tensors, require_count
 from .reduction import Reduction
 from .rules import Schedule, short_name, uncompiled
 
 
-class DiLoCo(Peer):
-    """Call `step()` in place of `inner_optimizer.step()`, equally often on every rank.
+class DiLoCo(RankState):
+    """An optimizer wrapper for local steps with a compressed exchange every `sync_every`.
 
+    Call `step()` in place of `inner_optimizer.step()`, equally often on every rank.
     The outer optimizer is Nesterov SGD with `outer_lr` and `outer_momentum`, or whatever
     `outer_optimizer` returns when given a list of parameters. Before each of its steps the
     parameters shrink by its learning rate times `weight_decay`. `decay` is that of the error
@@ -103,7 +104,7 @@ class DiLoCo(Peer):
                 "outer_optimizer must optimize all the parameters that it is given, and no others"
             )
         with exclusive(self._link.group, "process group"):
-            self._start_alike()
+            self._broadcast_model()
         self._shared_buffers = {name: one.clone() for name, one in self._buffers().items()}
         self._local_steps = 0
 
@@ -128,7 +129,7 @@ class DiLoCo(Peer):
         A step that the scaler skips still counts, so the ranks stay in time with each other.
         """
         with exclusive(self, "DiLoCo"):
-            self._require_whole()
+            self._require_consistent()
             if self._scaler:
                 self._scaler.step(self.inner_optimizer)
             else:
@@ -145,17 +146,17 @@ class DiLoCo(Peer):
         If any rank fails, has diverged or is at another step, all raise, and nothing changes.
         """
         with exclusive(self, "DiLoCo"), torch.no_grad():
-            self._require_whole()
+            self._require_consistent()
             if self._local_steps:
                 with exclusive(self._link.group, "process group"):
                     self._synchronize()
 
     def _synchronize(self) -> None:
-        link, reduction, moves = self._link, self._reduction(), {}
+        link, reduction, deltas = self._link, self._reduction(), {}
         link.begin(self._facts() | self._shared_state())
         with link.guard():
-            moves = self._pseudo_gradients()
-        means = reduction.reduce(moves, self._shards(self._anchors))
+            deltas = self._pseudo_gradients()
+        means = reduction.reduce(deltas, self._shards(self._anchors))
         buffers = self._mean_buffers()
         link.agree()
         with self._changing():
@@ -206,8 +207,8 @@ class DiLoCo(Peer):
                 kept[name].copy_(saved[plain])
         self._local_steps = state["local_steps"]
 
-    def _borrowed(self) -> Iterable[object]:
-        return *super()._borrowed(), self.model, self.inner_optimizer, self._scaler
+    def _shared_with_copies(self) -> Iterable[object]:
+        return *super()._shared_with_copies(), self.model, self.inner_optimizer, self._scaler
 
     def _shared_state(self) -> dict[str, Any]:
         """Facts about all that must be the same on every rank, for their weights to stay so."""
@@ -229,13 +230,13 @@ class DiLoCo(Peer):
         saved = self.model.state_dict().keys()
         return {name: one.detach() for name, one in self.model.named_buffers() if name in saved}
 
-    def _start_alike(self) -> None:
+    def _broadcast_model(self) -> None:
         link = self._link
         tensors = dict(self.model.named_parameters()) | self._buffers()
         # A broadcast of tensors that differ in size would hang or abort.
-        link.begin(self._facts() | {"parameters and buffers": forms_of(tensors)})
+        link.begin(self._facts() | {"parameters and buffers": describe_tensors(tensors)})
         with link.guard():
-            self._reduction().rehearse(self._anchors, self._shards(self._anchors))
+            self._reduction().check_codec(self._anchors, self._shards(self._anchors))
         link.agree()
         first = dist.get_global_rank(link.group, 0)
         with torch.no_grad():
@@ -248,7 +249,7 @@ class DiLoCo(Peer):
                 anchor.copy_(self._parameters[key])
 
     def _pseudo_gradients(self) -> dict[str, Tensor]:
-        moves, known = {}, set(map(id, self._parameters.values()))
+        deltas, known = {}, set(map(id, self._parameters.values()))
         for name, trained in self.model.named_parameters():
             if trained.requires_grad and id(trained) not in known:
                 why = "the parameter was unfrozen or replaced, and would never be synchronized"
@@ -256,10 +257,10 @@ class DiLoCo(Peer):
         for key, anchor in self._anchors.items():
             parameter = self._parameters[key]
             # The model started from the anchor as rounded, and that rounding is no movement.
-            moves[key] = anchor.to(parameter.dtype).to(anchor.dtype) - parameter
-            if not all_finite([moves[key]]):
+            deltas[key] = anchor.to(parameter.dtype).to(anchor.dtype) - parameter
+            if not all_finite([deltas[key]]):
                 raise gw.NonFiniteError("a parameter is NaN or infinite").at(self._labels[key])
-        return moves
+        return deltas
 
     def _mean_buffers(self) -> dict[str, Tensor]:
         """Those that some rank has changed, sent exactly: a lossy variance can be negative."""

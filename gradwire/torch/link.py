@@ -30,7 +30,7 @@ _out_of_step: WeakSet[Any] = WeakSet()
 
 
 class Link:
-    """`sent` counts the bytes to other ranks, headers included.
+    """One rank's connection to a process group. `sent` counts its bytes to other ranks.
 
     `tensors` show which device to use, if the group cannot move host memory.
     """
@@ -53,9 +53,9 @@ class Link:
         return self.__dict__ | {"_group": None, "_error": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)
-        twin._group = self._group
-        return twin
+        duplicate = copy.copy(self)
+        duplicate._group = self._group
+        return duplicate
 
     @property
     def group(self) -> Any:
@@ -108,15 +108,15 @@ class Link:
         lengths = [len(message) for message in outgoing or [b""] * self.size]
         self._exchanges += 1
         _out_of_step.add(group)
-        coming, agreed = self._headers([_FAILED] * self.size if error else lengths)
-        if sound := agreed and _FAILED not in coming:
-            incoming = self._move(outgoing, coming) if outgoing else []
+        expected, agreed = self._headers([_FAILED] * self.size if error else lengths)
+        if ok := agreed and _FAILED not in expected:
+            incoming = self._transfer(outgoing, expected) if outgoing else []
         else:
             facts = self._facts and {**self._facts, "places in the call": self._exchanges}
             own = report(error, None if agreed else facts)
-            incoming = self._move([own] * self.size, self._headers([len(own)] * self.size)[0])
+            incoming = self._transfer([own] * self.size, self._headers([len(own)] * self.size)[0])
         _out_of_step.discard(group)
-        if not sound:
+        if not ok:
             raise common_error([bytes(one) for one in incoming]) from error
         return incoming
 
@@ -127,17 +127,17 @@ class Link:
         theirs = torch.empty_like(headers)
         self._all_to_all(theirs, headers, [], [])
         self.sent += _HEADER_BYTES * (self.size - 1)
-        coming, fingerprints = zip(*theirs.tolist(), strict=True)
-        return list(coming), set(fingerprints) == {own}
+        expected, fingerprints = zip(*theirs.tolist(), strict=True)
+        return list(expected), set(fingerprints) == {own}
 
-    def _move(self, outgoing: Sequence[bytes], coming: list[int]) -> list[memoryview]:
+    def _transfer(self, outgoing: Sequence[bytes], expected: list[int]) -> list[memoryview]:
         lengths = [len(message) for message in outgoing]
         joined = torch.from_numpy(np.frombuffer(bytearray().join(outgoing), np.uint8))
-        arrived = torch.empty(sum(coming), dtype=torch.uint8, device=self.device)
-        self._all_to_all(arrived, joined.to(self.device), coming, lengths)
+        arrived = torch.empty(sum(expected), dtype=torch.uint8, device=self.device)
+        self._all_to_all(arrived, joined.to(self.device), expected, lengths)
         self.sent += sum(lengths) - lengths[self.rank]
-        return [part.numpy().data for part in torch.split(arrived.cpu(), coming)]
+        return [part.numpy().data for part in torch.split(arrived.cpu(), expected)]
 
-    def _all_to_all(self, out: Tensor, own: Tensor, coming: list[int], going: list[int]) -> None:
+    def _all_to_all(self, out: Tensor, own: Tensor, out_sizes: list[int], sizes: list[int]) -> None:
         # `dist.all_to_all_single` takes only registered groups, and a side group is none.
-        self.group.alltoall_base(out, own, coming, going).wait()
+        self.group.alltoall_base(out, own, out_sizes, sizes).wait()

@@ -10,19 +10,16 @@ Either way every rank computes its result from the same bytes, and no residual c
 `commit`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 import gradwire as gw
 
 from .link import Link
-from .rules import numpy_dtype
-from .shards import Piece, Shards, place
+from .shards import Shards, place, whole_pieces
 
 # Gathering sends (ranks - 1) messages and sharding under two, but sharding compresses twice and
 # in smaller pieces. Up to here the better result is worth at most twice the bytes.
@@ -38,7 +35,9 @@ def choose_strategy(strategy: str, ranks: int) -> str:
 
 
 class Reduction:
-    """`rules` gives each tensor's rule, and is called at most once. `labels` gives the user's name
+    """The exchanges of one step.
+
+    `rules` gives each tensor's rule, and is called at most once. `labels` gives the user's name
     for each name on the wire. With `partial`, a rank may leave tensors out, which count as zeros.
     """
 
@@ -52,8 +51,8 @@ class Reduction:
         partial: bool = False,
         average: bool = True,
     ) -> None:
-        self._link, self._encoder, self._rules = link, encoder, rules and cache(rules)
-        self._labels, self._partial, self._threads = labels or {}, partial, encoder.threads
+        self.link, self._encoder, self._rules = link, encoder, rules and cache(rules)
+        self._labels, self.partial, self._threads = labels or {}, partial, encoder.threads
         self._weight = 1 / link.size if average else 1.0
         self._prepared: list[gw.Pending] = []
 
@@ -66,19 +65,19 @@ class Reduction:
         """
         return self._sharded(tensors, shards, absent) if shards else self._gather(tensors, absent)
 
-    def rehearse(self, tensors: Mapping[str, Tensor], shards: Shards | None) -> None:
+    def check_codec(self, tensors: Mapping[str, Tensor], shards: Shards | None) -> None:
         """Raises now what the codec would raise for any values, such as a `BudgetError`."""
-        whole = {name: Piece(name, (), tuple(tensor.shape)) for name, tensor in tensors.items()}
-        for shard in shards or [whole]:
-            parts = {key: _stand_in(tensors[one.name], one.shape) for key, one in shard.items()}
-            scratch = gw.Encoder("lossless", error_feedback=False, threads=1)
-            self._prepare(scratch, parts, {key: piece.name for key, piece in shard.items()})
+        for shard in shards or [whole_pieces({name: t.shape for name, t in tensors.items()})]:
+            names = {key: piece.name for key, piece in shard.items()}
+            like = {key: piece.of(tensors[piece.name]) for key, piece in shard.items()}
+            with self._user_names(names):
+                gw.check_codec(self._codec(like, names) or self._encoder.rules, like)
 
     def commit(self) -> None:
         self._encoder.commit(*self._prepared)
 
     def _gather(self, tensors: Mapping[str, Tensor], absent: Collection[str]) -> dict[str, Tensor]:
-        link, message = self._link, b""
+        link, message = self.link, b""
         names = {name: name for name in tensors}
         with link.guard():
             present = {name: tensor for name, tensor in tensors.items() if name not in absent}
@@ -91,7 +90,7 @@ class Reduction:
     def _sharded(
         self, tensors: Mapping[str, Tensor], shards: Shards, absent: Collection[str]
     ) -> dict[str, Tensor]:
-        link, outgoing, message = self._link, [b""] * self._link.size, b""
+        link, outgoing, message = self.link, [b""] * self.link.size, b""
         with link.guard():
             names = {key: piece.name for shard in shards for key, piece in shard.items()}
             views = [
@@ -123,25 +122,21 @@ class Reduction:
     def _encode(self, parts: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
         if not parts:
             return b""
-        self._prepared.append(self._prepare(self._encoder, parts, names))
+        with self._user_names(names):
+            codec = self._codec(parts, names)
+            self._prepared.append(self._encoder.prepare(parts, codec=codec))
         return self._prepared[-1].data
 
-    def _prepare(
-        self, encoder: gw.Encoder, parts: Mapping[str, Any], names: Mapping[str, str]
-    ) -> gw.Pending:
-        try:
-            if not self._rules:
-                return encoder.prepare(parts)
-            # Rules are about the user's tensors, and the encoder sees only wire names and pieces.
-            rules = self._rules()
-            found = {key: rules[self._label(names[key])] for key in parts}
-            first = next(iter(found.values()), None)
-            if first and all(rule is first for rule in found.values()):
-                # Under a function, all tensors would be read before the first is encoded.
-                return encoder.prepare(parts, codec=first)
-            return encoder.prepare(parts, codec=lambda name, shape, dtype: found[name])
-        except gw.GradwireError as error:
-            raise self._relabel(error, names) from None
+    def _codec(self, keys: Iterable[str], names: Mapping[str, str]) -> gw.CodecLike | None:
+        """Rules are about the user's tensors, and the encoder sees only wire names and pieces."""
+        if not self._rules:
+            return None
+        found = {key: self._rules()[self._label(names[key])] for key in keys}
+        first = next(iter(found.values()), None)
+        if first and all(rule is first for rule in found.values()):
+            # Under a function, all tensors would be read before the first is encoded.
+            return first
+        return lambda name, shape, dtype: found[name]
 
     def _add(
         self,
@@ -153,33 +148,29 @@ class Reduction:
     ) -> dict[str, Tensor]:
         # NaN must reach every rank's result, so that all of them skip the step.
         total = gw.Accumulator(
-            like, threads=self._threads, partial=self._partial, nonfinite="keep", on_device=True
+            like, threads=self._threads, partial=self.partial, nonfinite="keep", on_device=True
         )
-        try:
+        with self._user_names(names):
             # Weighting before adding keeps a mean of finite values finite.
             if exact:
                 total.add_tensors(exact, weight)
             for message in messages:
                 if message:
                     total.add(message, weight)
-                elif like and not self._partial:
+                elif like and not self.partial:
                     raise gw.MismatchError("a rank sent no tensors").at(next(iter(like)))
-        except gw.GradwireError as error:
-            raise self._relabel(error, names) from None
         sums: dict[str, Tensor] = total.sum(reset=True)
         return sums
 
     def _label(self, name: str) -> str:
         return self._labels.get(name, name)
 
-    def _relabel(self, error: gw.GradwireError, names: Mapping[str, str]) -> gw.GradwireError:
-        if isinstance(error.tensor, str) and error.tensor in names:
-            error.tensor = self._label(names[error.tensor])
-        return error
-
-
-def _stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Any:
-    """Floats cost only their headers. Complex values travel exactly, so they are given some."""
-    if tensor.is_complex():
-        return torch.randn(shape, dtype=tensor.dtype, generator=torch.Generator(), device="cpu")
-    return gw.Sparse([], np.empty(0, numpy_dtype(tensor.dtype)), shape)
+    @contextmanager
+    def _user_names(self, names: Mapping[str, str]) -> Iterator[None]:
+        """Makes an error name the user's tensor, and not its piece on the wire."""
+        try:
+            yield
+        except gw.GradwireError as error:
+            if isinstance(error.tensor, str) and error.tensor in names:
+                error.tensor = self._label(names[error.tensor])
+            raise

@@ -8,11 +8,11 @@ from torch import Tensor
 
 import gradwire as gw
 
-from .shards import Piece, Shards, place
+from .shards import Piece, Shards, place, whole_pieces
 
 
-class Cut(NamedTuple):
-    """How a tensor travels. For each name on the wire, `pieces` has the piece and a factor that
+class Split(NamedTuple):
+    """How a tensor is split. For each name on the wire, `pieces` has the piece and a factor that
     puts its residual on the scale of this rank's input."""
 
     shape: tuple[int, ...]
@@ -27,14 +27,13 @@ class Cut(NamedTuple):
         return next(iter(wholes.values()), None)
 
 
-def cuts_of(
+def splits_of(
     shapes: Mapping[str, Sequence[int]], shards: Shards | None, rank: int, average: bool = True
-) -> dict[str, Cut]:
-    cuts = {name: Cut(tuple(shape), {}) for name, shape in shapes.items()}
-    whole = {name: Piece(name, (0,) * len(cut.shape), cut.shape) for name, cut in cuts.items()}
-    for owner, shard in enumerate(shards or [whole]):
+) -> dict[str, Split]:
+    splits = {name: Split(tuple(shape), {}) for name, shape in shapes.items()}
+    for owner, shard in enumerate(shards or [whole_pieces(shapes)]):
         # An owner's residual is part of a mean already, and the others' are not.
         factor = len(shards) if shards and average and owner == rank else 1
         for key, piece in shard.items():
-            cuts[piece.name].pieces[key] = piece, factor
-    return cuts
+            splits[piece.name].pieces[key] = piece, factor
+    return splits

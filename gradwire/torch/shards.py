@@ -55,11 +55,15 @@ class Piece:
         return part(0, at), part(at, length)
 
 
+def whole_pieces(shapes: Mapping[str, Sequence[int]]) -> dict[str, Piece]:
+    return {name: Piece(name, (0,) * len(shape), tuple(shape)) for name, shape in shapes.items()}
+
+
 def plan_shards(shapes: Mapping[str, Sequence[int]], ranks: int) -> list[list[Piece]]:
     """The pieces that each rank reduces. The last ranks get none if there are too few values."""
     if not isinstance(ranks, int) or ranks < 1:
         raise gw.InputError(f"ranks must be a positive integer, not {ranks!r}")
-    pieces = [Piece(name, (0,) * len(shape), tuple(shape)) for name, shape in shapes.items()]
+    pieces = list(whole_pieces(shapes).values())
     owners = min(max(sum(piece.size for piece in pieces) // _LEAST_VALUES, 1), ranks)
     return _divide(pieces, owners) + [[] for _ in range(ranks - owners)]
 
@@ -91,8 +95,9 @@ Shards: TypeAlias = list[dict[str, Piece]]
 def shards_of(shapes: Mapping[str, Sequence[int]], sparse: Collection[str], ranks: int) -> Shards:
     """Sparse tensors are dealt out whole."""
     plan = plan_shards({name: shape for name, shape in shapes.items() if name not in sparse}, ranks)
-    for turn, name in enumerate(name for name in shapes if name in sparse):
-        plan[-1 - turn % ranks].append(Piece(name, (0,) * len(shapes[name]), tuple(shapes[name])))
+    whole = whole_pieces({name: shape for name, shape in shapes.items() if name in sparse})
+    for turn, piece in enumerate(whole.values()):
+        plan[-1 - turn % ranks].append(piece)
     taken = set(shapes)
 
     def key(piece: Piece, owner: int) -> str:

@@ -168,6 +168,17 @@ def test_a_budget_too_small_for_its_headers_says_so_on_every_rank(rank, size):
     assert min(from_all(raised.value.minimum)) > 0
 
 
+@on_ranks(2)
+def test_an_error_keeps_its_fields_on_every_rank(rank, size):
+    fault = gw.Limits(max_bytes=1).exceeded("max_bytes", 9).at("w", 5)
+    failing = mock.patch.object(gw.Accumulator, "add", side_effect=fault)
+    with failing if rank else nullcontext(), pytest.raises(gw.LimitError) as raised:
+        all_reduce(torch.ones(8), gw.Encoder("lossless"))
+    error = raised.value
+    assert (error.limit, error.needed, error.refusal) == ("max_bytes", 9, fault.refusal)
+    assert str(error) == f"rank 1: {fault}"
+
+
 @on_ranks(3)
 def test_a_subgroup(rank, size):
     group, tensor = dist.new_group([1, 2]), torch.tensor([float(rank)])

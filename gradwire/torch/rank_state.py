@@ -9,7 +9,7 @@ from torch import Tensor
 
 import gradwire as gw
 
-from .agreement import form_of
+from .agreement import dtype_and_shape
 from .atomic import Atomic
 from .device import DeviceEncoder
 from .link import Link
@@ -30,16 +30,16 @@ def require_count(name: str, value: object, least: int) -> None:
         raise gw.InputError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
-def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+def describe_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Tensors travel by number, so the ranks must agree on their order too."""
     return {
-        plain: f"{form_of(tensors[name])} as number {number}"
+        plain: f"{dtype_and_shape(tensors[name])} as number {number}"
         for number, (name, plain) in enumerate(uncompiled(tensors).items())
     }
 
 
-class Peer(Atomic):
-    """`steps` counts the steps taken, and `strategy` is the one in use."""
+class RankState(Atomic):
+    """One rank's training state. `steps` counts the steps taken; `strategy` is the one in use."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Peer(Atomic):
         self._link = link
         self._labels = {short_name(number): name for number, name in enumerate(parameters)}
         self._parameters = {key: parameters[name] for key, name in self._labels.items()}
-        self._forms = forms_of(parameters)
+        self._descriptions = describe_tensors(parameters)
         self._checked_globs: set[tuple[str, ...]] = set()
         if on_device is None:
             on_device = not all(parameter.is_cpu for parameter in parameters.values())
@@ -70,7 +70,7 @@ class Peer(Atomic):
 
     def __copy__(self) -> Self:
         """Has state of its own, for the same model."""
-        return copy.deepcopy(self, {id(one): one for one in self._borrowed()})
+        return copy.deepcopy(self, {id(one): one for one in self._shared_with_copies()})
 
     @property
     def stats(self) -> gw.Stats:
@@ -84,7 +84,7 @@ class Peer(Atomic):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, in types that `torch.load(weights_only=True)` accepts."""
-        self._require_whole()
+        self._require_consistent()
         return {
             **self._layout(),
             "steps": self.steps,
@@ -98,25 +98,22 @@ class Peer(Atomic):
         encoder = copy.copy(self._encoder)
         encoder.load_state_dict(state["encoder"])
         with self._changing():
-            self._encoder, self.steps, self._link.sent = (
-                encoder,
-                state["steps"],
-                state["bytes_sent"],
-            )
+            self._encoder = encoder
+            self.steps, self._link.sent = state["steps"], state["bytes_sent"]
             self._load(state)
 
     def _load(self, state: Mapping[str, Any]) -> None:
         """Takes the rest of a state that has passed `_check`."""
 
-    def _borrowed(self) -> Iterable[object]:
-        """The caller's objects."""
+    def _shared_with_copies(self) -> Iterable[object]:
+        """The caller's objects, which a copy shares."""
         return self._parameters.values()
 
     def _facts(self) -> dict[str, Any]:
         return {
             "calls": type(self).__name__,
             "strategies": self.strategy,
-            "models": self._forms,
+            "models": self._descriptions,
             "steps": self.steps,
         }
 
@@ -140,7 +137,7 @@ class Peer(Atomic):
             "world_size": self._link.size,
             "rank": self._link.rank,
             "strategy": self.strategy,
-            "parameters": [list(pair) for pair in zip(self._forms, shapes, strict=True)],
+            "parameters": [list(pair) for pair in zip(self._descriptions, shapes, strict=True)],
         }
 
     def _check(self, state: Mapping[str, Any]) -> None:
