@@ -27,22 +27,25 @@ def _are_globs(globs: object) -> bool:
 
 
 class ExactTensors:
-    """With no `globs`, the usual buffers; in a model without names, all below rank 2."""
+    """The choice of tensors that are never approximated.
+
+    With no `globs`, they are the usual buffers; in a model without names, all below rank 2.
+    """
 
     def __init__(self, globs: Collection[str] | None) -> None:
         if globs is not None and not _are_globs(globs):
             raise gw.InputError(f"exact must be a list of globs, such as ['*.bias'], not {globs!r}")
         self._globs = globs
-        self._untried = [glob for glob in globs or () if glob not in BUFFERS]
+        self._unchecked_globs = [glob for glob in globs or () if glob not in BUFFERS]
         # FedAvg turns an integer tensor into float64, and it is still a counter afterwards.
         self._counters: set[str] = set()
 
     def of(self, model: Tensors) -> set[str]:
         # A mistyped glob would leave lossy what the user meant to keep exact.
-        for glob in self._untried:
+        for glob in self._unchecked_globs:
             if not any(_matches(name, glob) for name in model):
                 log.warning("No tensor's name matches %r, which is listed in exact", glob)
-        self._untried = []
+        self._unchecked_globs = []
         self._counters |= {name for name, tensor in model.items() if tensor.dtype.kind != "f"}
         globs = BUFFERS if self._globs is None else self._globs
         nameless = self._globs is None and all(name.isdecimal() for name in model)
@@ -57,7 +60,7 @@ class ExactTensors:
         }
 
 
-def checked(codec: gw.CodecLike) -> gw.CodecLike:
+def checked_codec(codec: gw.CodecLike) -> gw.CodecLike:
     """A misspelling or a schedule shows when the strategy is made, and not in the first round."""
     gw.match_rules(codec, {}, warn=False)
     if not callable(codec):
@@ -86,7 +89,7 @@ class RuleMatcher:
     """Gives each tensor that is not exact its rule, and warns of an unused glob only once."""
 
     def __init__(self) -> None:
-        self._judged: list[str] = []
+        self._checked_globs: list[str] = []
 
     def match(self, codec: gw.CodecLike, model: Tensors, exact: set[str]) -> dict[str, gw.Rule]:
         globs = list(codec) if isinstance(codec, Mapping) else []
@@ -96,6 +99,6 @@ class RuleMatcher:
             for name, tensor in model.items()
             if name not in exact or any(_matches(name, glob) for glob in globs)
         }
-        rules = gw.match_rules(codec, forms, warn=globs != self._judged)
-        self._judged = globs
+        rules = gw.match_rules(codec, forms, warn=globs != self._checked_globs)
+        self._checked_globs = globs
         return {name: rule for name, rule in rules.items() if name not in exact}

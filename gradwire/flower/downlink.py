@@ -19,7 +19,7 @@ from .protocol import Tensors, log, to_record, to_tensors, wrap
 
 _EXACT, _WHOLE = "exact", "whole"
 # A client runs its server's code and takes its model at any size, with or without compression.
-_TRUSTING = gw.Limits(max_bytes=1 << 63, max_tensors=1 << 32, max_name_bytes=1 << 16)
+_NO_LIMITS = gw.Limits(max_bytes=1 << 63, max_tensors=1 << 32, max_name_bytes=1 << 16)
 
 
 def _forms(tensors: Tensors) -> list[tuple[str, Any, tuple[int, ...]]]:
@@ -31,7 +31,7 @@ def _distance(a: Tensors, b: Tensors) -> float:
 
 
 class Downlink:
-    """The server's side. `given` is the model as the clients have it after the last `publish`."""
+    """The server's side. `client_model` is what the clients have after the last `publish`."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
@@ -43,8 +43,8 @@ class Downlink:
         # The latest steps, the last of which leads to `_version`; and each client's version.
         self._steps: list[bytes] = []
         self._version = 0
-        self._held: dict[int, int] = {}
-        self.given: Tensors = {}
+        self._client_versions: dict[int, int] = {}
+        self.client_model: Tensors = {}
         self.exact_at: list[int] = []
 
     def publish(self, model: Tensors, exact: set[str], rules: dict[str, gw.Rule]) -> None:
@@ -59,7 +59,7 @@ class Downlink:
         # A round's evaluation and the next round's training send the same model.
         elif not all(np.array_equal(rest[name], self._published[name]) for name in rest):
             self._step(rest, codec)
-        self._published, self.given = rest, model | self._copy
+        self._published, self.client_model = rest, model | self._copy
         self.exact_at = [place for place, name in enumerate(model) if name in exact]
         self._exact = gw.encode({name: model[name] for name in model if name in exact})
 
@@ -83,7 +83,7 @@ class Downlink:
 
     def record_for(self, node: int) -> ArrayRecord:
         """Until the node confirms it, nothing is known of what the node holds."""
-        behind = self._version - self._held.pop(node, -1)
+        behind = self._version - self._client_versions.pop(node, -1)
         parts = {_EXACT: self._exact} if self.exact_at else {}
         if behind <= len(self._steps):
             missed = self._steps[len(self._steps) - behind :] or [self._empty_step()]
@@ -92,10 +92,10 @@ class Downlink:
         return wrap(parts | {_WHOLE: self._whole_copy()})
 
     def confirm(self, node: int) -> None:
-        self._held[node] = self._version
+        self._client_versions[node] = self._version
 
     def forget_clients(self) -> None:
-        self._held = {}
+        self._client_versions = {}
 
     def _empty_step(self) -> bytes:
         """Its digest stops a client whose context went back in time from using an old copy."""
@@ -110,9 +110,9 @@ class Downlink:
 def receive(record: ArrayRecord, exact_at: list[int], context: Context) -> Tensors:
     """The client's side: brings the copy in its context up to date, and gives the whole model."""
     parts = {key: array.data for key, array in record.items()}
-    exact = gw.decode(parts.pop(_EXACT), limits=_TRUSTING) if exact_at else {}
+    exact = gw.decode(parts.pop(_EXACT), limits=_NO_LIMITS) if exact_at else {}
     if _WHOLE in parts:
-        copy = gw.decode(parts.pop(_WHOLE), limits=_TRUSTING)
+        copy = gw.decode(parts.pop(_WHOLE), limits=_NO_LIMITS)
     elif state.COPY in context.state:
         copy = to_tensors(context.state.array_records[state.COPY])
     else:

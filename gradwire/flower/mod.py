@@ -33,27 +33,27 @@ def compression_mod(
         _warn_if_unsupported(message, context)
         return call_next(message, context)
     try:
-        told = Instructions.from_record(message.content.config_records[NAME])
-        record = message.content.array_records[told.record]
-        if told.exact_at is None:
-            # The client's function may train in the record that it is given.
-            given, record = to_tensors(record), ArrayRecord(dict(record))
+        instructions = Instructions.from_record(message.content.config_records[NAME])
+        record = message.content.array_records[instructions.record]
+        if instructions.exact_at is None:
+            # The client's function may train in the record that it receives.
+            client_model, record = to_tensors(record), ArrayRecord(dict(record))
         else:
-            given = receive(record, told.exact_at, context)
-            record = to_record(given)
+            client_model = receive(record, instructions.exact_at, context)
+            record = to_record(client_model)
     except gw.GradwireError as error:
         return _refusal(message, error)
     # The caller's message stays as it came, so that it can be tried again.
     plain = copy.copy(message)
-    plain.content = replaced(message.content, {NAME: None, told.record: record})
+    plain.content = replaced(message.content, {NAME: None, instructions.record: record})
     reply = call_next(plain, context)
-    if told.choices is None or reply.has_error():
+    if instructions.choices is None or reply.has_error():
         return reply
-    if (key := model_key(reply.content, told.record)) is not None:
+    if (key := model_key(reply.content, instructions.record)) is not None:
         try:
             trained = to_tensors(reply.content.array_records[key])
             request = f"{message.metadata.message_id} {message.metadata.created_at!r}"
-            data = encode_update(given, trained, told, context, request)
+            data = encode_update(client_model, trained, instructions, context, request)
         except gw.GradwireError as error:
             return _refusal(message, error)
         reply.content = replaced(reply.content, {key: wrap({NAME: data})})

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -33,14 +33,15 @@ log = logging.getLogger("flwr.gradwire")
 
 @dataclass(frozen=True, kw_only=True)
 class Instructions:
-    """`record` is the key of the model. `choices` gives each of its tensors one of `codecs`.
+    """What the server asks of a client's mod, with each message.
 
+    `record` is the key of the model. `choices` gives each of its tensors one of `codecs`.
     Tensors with the same choice share a budget, so `codecs` may list one text twice.
     With no choices, the reply is left alone. `exact_at` is set if the model comes compressed, and
     lists the places in it of the tensors that are not part of the client's copy.
     """
 
-    record: str
+    record: str = ""
     codecs: list[str] | None = None
     choices: list[int] | None = None
     decay: float | None = None
@@ -48,18 +49,26 @@ class Instructions:
     exact_at: list[int] | None = None
 
     def to_record(self) -> ConfigRecord:
-        given = {key: value for key, value in asdict(self).items() if value is not None}
-        return ConfigRecord({"version": VERSION, **given})
+        fields = {key: value for key, value in asdict(self).items() if value is not None}
+        return ConfigRecord({"version": VERSION, **fields})
 
     @classmethod
     def from_record(cls, record: ConfigRecord) -> Self:
-        given: dict[str, Any] = dict(record)
-        if (version := given.pop("version", None)) != VERSION:
+        fields: dict[str, Any] = dict(record)
+        if (version := fields.pop("version", None)) != VERSION:
             raise gw.UnsupportedError(
                 f"the server speaks version {version!r} of gradwire.flower, and this client "
                 f"{VERSION}: install the same gradwire on both"
             )
-        return cls(**given)
+        return cls(**fields)
+
+
+class Plan(NamedTuple):
+    """`client_model` is `model` as the client has it: the same, unless the downlink is lossy."""
+
+    instructions: Instructions
+    model: Tensors
+    client_model: Tensors
 
 
 def wrap(messages: Mapping[str, bytes]) -> ArrayRecord:

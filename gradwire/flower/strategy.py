@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common.constant import ErrorCode
@@ -13,15 +13,13 @@ from flwr.serverapp.strategy import Result, Strategy
 
 import gradwire as gw
 
-from .choices import ExactTensors, RuleMatcher, checked
+from .choices import checked_codec
 from .downlink import Downlink
-from .layouts import misfits, weight_key
+from .planner import Planner
 from .protocol import (
     FORGET,
     NAME,
-    WHOLE,
-    Instructions,
-    Tensors,
+    Plan,
     is_wrapped,
     log,
     model_key,
@@ -29,9 +27,9 @@ from .protocol import (
     to_record,
     to_tensors,
 )
-from .state import check_size
+from .replies import incompatible_replies, weight_key
 from .training import Training, begin_on, digest, last_on
-from .uplink import check_budgets, check_plain, decode_update, residual_bytes
+from .uplink import check_plain, decode_update
 
 
 @dataclass
@@ -41,13 +39,6 @@ class Traffic:
     up: int = 0
     down: int = 0
     dropped: dict[int, str] = field(default_factory=dict)
-
-
-class _Sent(NamedTuple):
-    message: Message
-    told: Instructions
-    model: Tensors
-    given: Tensors
 
 
 def _array_bytes(message: Message) -> int:
@@ -62,7 +53,7 @@ def _outgoing_key(content: RecordDict, arrays: ArrayRecord) -> str | None:
 
 
 class CompressedStrategy(Strategy):
-    """Has clients with `compression_mod` send their change from the round's model under `codec`.
+    """A strategy wrapper: clients with `compression_mod` send their changes under `codec`.
 
     `strategy` gets each reply as a whole model that has been checked; a bad one is logged, and
     reaches it as an error. `downlink` is a codec for the model's way to the clients. Tensors that
@@ -90,18 +81,15 @@ class CompressedStrategy(Strategy):
             raise gw.InputError(f"decay must be from 0 to 1, not {decay!r}")
         if seed is not None and not (isinstance(seed, int | Integral) and 0 <= seed < 1 << 63):
             raise gw.InputError(f"seed must be None or an integer from 0 to 2^63, not {seed!r}")
-        self.codec = checked(codec)
+        self.codec = checked_codec(codec)
         self.traffic: dict[int, Traffic] = {}
         # After the others, which must stay the wrapper's own whatever the strategy has.
         self.strategy = strategy
-        self._downlink_codec = None if downlink is None else checked(downlink)
-        self._decay = float(decay) if error_feedback else 0.0
         self._seed = None if seed is None else int(seed)
-        self._exact = ExactTensors(exact)
+        decay = float(decay) if error_feedback else 0.0
+        self._planner = Planner(downlink, exact, decay, self._seed)
         self._downlink = None if downlink is None else Downlink(self._seed)
-        self._budgets_checked: Instructions | None = None
-        self._sent: dict[int, _Sent] = {}
-        self._up_rules, self._down_rules = RuleMatcher(), RuleMatcher()
+        self._sent: dict[int, tuple[Message, Plan]] = {}
         self._training = Training()
         self._run_id: int | None = None
         self._warned: set[str] = set()
@@ -137,7 +125,8 @@ class CompressedStrategy(Strategy):
         return result
 
     def summary(self) -> None:
-        log.info("\t├──> gradwire: %s up, %s down", self.codec, self._downlink_codec or "plain")
+        down = self._planner.downlink_codec or "plain"
+        log.info("\t├──> gradwire: %s up, %s down", self.codec, down)
         self.strategy.summary()
 
     def configure_train(
@@ -161,11 +150,11 @@ class CompressedStrategy(Strategy):
             node = reply.metadata.src_node_id
             if node in sent and reply.has_content():
                 try:
-                    contents[node] = self._restored(reply.content, sent[node])
+                    contents[node] = self._decoded(reply.content, sent[node][1])
                 except gw.GradwireError as error:
                     dropped[node] = str(error)
         if key := weight_key(self.strategy):
-            dropped |= misfits(contents, key)
+            dropped |= incompatible_replies(contents, key)
         # The caller's replies stay as they came, so that a call that fails can be made again.
         checked_replies = [copy.copy(reply) for reply in replies]
         for place, reply in enumerate(checked_replies):
@@ -175,12 +164,12 @@ class CompressedStrategy(Strategy):
                 log.warning("Round %d: dropped the reply of node %d: %s", server_round, node, why)
                 # As an error and not a gap, since privacy strategies must know who is missing.
                 failure = Error(ErrorCode.UNKNOWN, f"dropped by gradwire: {why}")
-                checked_replies[place] = Message(failure, reply_to=sent[node].message)
+                checked_replies[place] = Message(failure, reply_to=sent[node][0])
             elif node in contents:
                 reply.content = contents[node]
         self.traffic.setdefault(server_round, Traffic()).dropped |= dropped
         result = self.strategy.aggregate_train(server_round, checked_replies)
-        self._note_replies(server_round, replies)
+        self._record_replies(server_round, replies)
         for node in contents:
             self._training.clear(node)
         return result
@@ -190,7 +179,7 @@ class CompressedStrategy(Strategy):
     ) -> MetricRecord | None:
         replies = list(replies)
         result = self.strategy.aggregate_evaluate(server_round, list(replies))
-        self._note_replies(server_round, replies)
+        self._record_replies(server_round, replies)
         return result
 
     def _send(
@@ -202,7 +191,8 @@ class CompressedStrategy(Strategy):
             self._downlink.forget_clients()
             self._run_id = messages[0].metadata.run_id
         # Messages usually share one record. Each is kept here, so that its id stays its own.
-        plans: dict[int, tuple[ArrayRecord, tuple[Instructions, Tensors, Tensors] | None]] = {}
+        plans: dict[int, tuple[ArrayRecord, Plan | None]] = {}
+        codec = self.codec if training else None
         for message in messages if training or self._downlink else ():
             content, node = message.content, message.metadata.dst_node_id
             if (key := _outgoing_key(content, arrays)) is None:
@@ -215,80 +205,46 @@ class CompressedStrategy(Strategy):
                 )
             record = content.array_records[key]
             if id(record) not in plans:
-                plans[id(record)] = record, self._plan(record, record is arrays, training)
+                # The clients' common copy can follow only one model: a client's own is sent plain.
+                downlink = self._downlink if record is arrays else None
+                plans[id(record)] = record, self._planner.plan(to_tensors(record), codec, downlink)
             if (plan := plans[id(record)][1]) is None:
                 continue
-            told = replace(plan[0], record=key)
-            if told.decay and self._training.is_stale(node):
-                told = replace(told, decay=FORGET)
-            changes: dict[str, Any] = {NAME: told.to_record()}
-            if self._downlink and told.exact_at is not None:
+            instructions = replace(plan.instructions, record=key)
+            if instructions.decay and self._training.is_stale(node):
+                instructions = replace(instructions, decay=FORGET)
+            changes: dict[str, Any] = {NAME: instructions.to_record()}
+            if self._downlink and instructions.exact_at is not None:
                 changes[key] = self._downlink.record_for(node)
             message.content = replaced(content, changes)
-            self._sent[node] = _Sent(message, told, *plan[1:])
+            self._sent[node] = message, plan._replace(instructions=instructions)
         self.traffic.setdefault(server_round, Traffic()).down += sum(map(_array_bytes, messages))
         return messages
 
-    def _plan(
-        self, record: ArrayRecord, is_global: bool, training: bool
-    ) -> tuple[Instructions, Tensors, Tensors] | None:
-        """The instructions, the model, and the model as the client will have it."""
-        model = given = to_tensors(record)
-        # Boosted trees travel as bytes that grow each round, and there is nothing to compress.
-        if not any(tensor.dtype.kind == "f" for tensor in model.values()):
-            return None
-        exact, told = self._exact.of(model), Instructions(record="")
-        if training:
-            told = self._uplink(model, exact)
-        # The clients' common copy can follow only one model: a client's own is sent plain.
-        downlink = self._downlink if is_global else None
-        copied = sum(model[name].nbytes for name in model.keys() - exact) if downlink else 0
-        check_size(residual_bytes(model, told), copied)
-        if training and told != self._budgets_checked:
-            check_budgets(model, told)
-            self._budgets_checked = told
-        if downlink and self._downlink_codec is not None:
-            rules = self._down_rules.match(self._downlink_codec, model, exact)
-            downlink.publish(model, exact, rules)
-            told, given = replace(told, exact_at=downlink.exact_at), downlink.given
-        return told, model, given
-
-    def _uplink(self, model: Tensors, exact: set[str]) -> Instructions:
-        # The server applies the rules, since a function cannot be sent to a client.
-        rules = self._up_rules.match(self.codec, model, exact)
-        numbers: dict[gw.Rule, int] = {}
-        choices = [
-            WHOLE
-            if name in exact or rules[name].codec.is_exact
-            else numbers.setdefault(rules[name], len(numbers))
-            for name in model
-        ]
-        codecs = [str(rule.codec) for rule in numbers]
-        return Instructions(
-            record="", codecs=codecs, choices=choices, decay=self._decay, seed=self._seed
-        )
-
-    def _note_replies(self, server_round: int, replies: list[Message]) -> None:
+    def _record_replies(self, server_round: int, replies: list[Message]) -> None:
         self.traffic.setdefault(server_round, Traffic()).up += sum(map(_array_bytes, replies))
         for reply in replies:
-            one = self._sent.get(reply.metadata.src_node_id)
-            if self._downlink and one and one.told.exact_at is not None and reply.has_content():
-                self._downlink.confirm(reply.metadata.src_node_id)
+            node = reply.metadata.src_node_id
+            _, plan = self._sent.get(node, (None, None))
+            compressed = plan and plan.instructions.exact_at is not None
+            if self._downlink and compressed and reply.has_content():
+                self._downlink.confirm(node)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             log.warning("gradwire's CompressedStrategy %s", text)
 
-    def _restored(self, content: RecordDict, sent: _Sent) -> RecordDict:
-        if (key := model_key(content, sent.told.record)) is None:
-            raise gw.MismatchError(f"the reply has no model under the key {sent.told.record!r}")
+    def _decoded(self, content: RecordDict, plan: Plan) -> RecordDict:
+        sent_as = plan.instructions.record
+        if (key := model_key(content, sent_as)) is None:
+            raise gw.MismatchError(f"the reply has no model under the key {sent_as!r}")
         record = content.array_records[key]
         if not is_wrapped(record):
-            tensors = check_plain(to_tensors(record), sent.model, sent.given)
+            tensors = check_plain(to_tensors(record), plan)
             self._warn_once("got an uncompressed reply: does every client list compression_mod?")
         elif list(record) == [NAME]:
-            tensors = decode_update(record[NAME].data, sent.model, sent.given, sent.told)
+            tensors = decode_update(record[NAME].data, plan)
         else:
             raise gw.MismatchError("the reply's model is not one gradwire message")
         return replaced(content, {key: to_record(tensors)})

@@ -15,7 +15,7 @@ def weight_key(strategy: Any) -> str | None:
     return getattr(strategy, "weighted_by_key", None)
 
 
-def misfits(contents: Mapping[int, RecordDict], key: str) -> dict[int, str]:
+def incompatible_replies(contents: Mapping[int, RecordDict], key: str) -> dict[int, str]:
     """Why each reply that cannot be averaged with the others cannot, by node."""
     found = {node: why for node, one in contents.items() if (why := _bad_weight(one, key))}
     layouts = {node: _layout(one) for node, one in contents.items() if node not in found}
