@@ -15,6 +15,8 @@ _SPARSE, _BASED, _TRANSFORMED, _UNASSIGNED = 1, 2, 4, 8
 
 
 class Header:
+    """A tensor's header. `kinds` has each layer's kind, and `based` marks a difference."""
+
     __slots__ = ("based", "dtype", "kinds", "shape", "size", "sparse", "transform")
 
     def __init__(

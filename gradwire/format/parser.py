@@ -1,10 +1,15 @@
-"""The one gate through which every reader's records pass: order, counts and limits."""
+"""The one parser, which every reader's records pass through: their order, counts and limits.
 
-from collections.abc import Callable, Container
+`take` parses a record that is known to be intact. `record` first checks that it is, and `read_all`
+does that for a whole message. Salvage finds intact records by itself, and calls `take` directly.
+"""
+
+from collections.abc import Container
 from typing import Literal
 
 from ..errors import DecodeError, InputError
-from ..tensors.dtypes import Buffer, DType
+from ..tensors.dtypes import Buffer
+from ..tensors.expected import Expected
 from ..tensors.structure import SINGLE, Key
 from .header import Header, read_header, read_key
 from .indices.bitmap import Bitmap
@@ -21,7 +26,7 @@ Counting = Literal["dense", "entries", "nothing"]
 
 
 class StoredTensor:
-    """A tensor of a message. `size` is the bytes of its records so far."""
+    """A tensor as it lies in a message, not yet decoded. `size` is its records' bytes so far."""
 
     __slots__ = ("header", "key", "offset", "place", "segments", "size")
 
@@ -47,97 +52,114 @@ def _entry_bytes(segment: Segment, header: Header) -> int:
     return segment.block.count * (8 + header.dtype.size) + bitmap
 
 
+def _check_number(cursor: Cursor, due: int) -> None:
+    number = cursor.varint("tensor number")
+    if number != due:
+        raise refuse("tensor-number", f"expected tensor number {due}, found {number}")
+
+
 class Parser:
-    """`expect` may refuse a tensor from its header; only `wanted` ones count against max_bytes."""
+    """The state of one message being parsed. Only `wanted` tensors count against max_bytes.
+
+    `open` is the tensor whose last segment is still to come. `key` is that tensor's, and is known
+    even if the rest of its header is refused.
+    """
 
     def __init__(
         self,
         preamble: Preamble,
         limits: Limits,
         counting: Counting = "dense",
-        expect: Callable[[Key, DType, tuple[int, ...]], None] | None = None,
+        expected: Expected | None = None,
         wanted: Container[Key] | None = None,
-        cursor_type: Callable[[memoryview, int, Limits, int], Cursor] = Cursor,
+        cursor_type: type[Cursor] = Cursor,
     ) -> None:
-        (self.version, self.structure), self.limits = preamble, limits
-        self.chain = ChainReader(preamble, limits)
+        self.version, self.structure = preamble
+        if expected:
+            expected.check_structure(self.structure)
+        self.limits, self.chain = limits, ChainReader(preamble, limits)
         self.metadata: bytes | None = None
         self.digest: bytes | None = None
         self.keys: set[Key] = set()
+        self.key: Key | None = None
         self.open: StoredTensor | None = None
         self.ended = False
-        self._counting, self._expect, self._wanted = counting, expect, wanted
+        self._counting, self._expected, self._wanted = counting, expected, wanted
         self._cursor_type = cursor_type
-        self._bytes = 0
+        self._next_number = self._bytes = 0
 
     def record(self, data: memoryview, at: int, end: int) -> StoredTensor | None:
-        """Takes a record whose header `chain` has checked, and gives the tensor it belongs to."""
+        """Checks and takes the record from `at` to `end`, whose header `chain` has checked."""
         offset = self.chain.offset
-        cursor = self._cursor_type(
-            data[at + HEADER_BYTES : end], offset + HEADER_BYTES, self.limits, self.version
-        )
-        tensor = self.open
-        key = tensor.key if tensor else None
+        body = data[at + HEADER_BYTES : end]
+        cursor = self._cursor_type(body, offset + HEADER_BYTES, self.limits, self.version)
         try:
-            kind = self.chain.body(data, at, end)
-            if kind == records.TENSOR and not tensor:
-                key = self._read_key(cursor)
-                tensor = self._read_tensor(cursor, key, offset)
-            elif kind == records.SEGMENT and tensor:
-                self._check_number(cursor, len(self.keys) - 1)
-            else:
-                self._read_other(kind, cursor, offset)
-                return None
-            if tensor.header.kinds:
-                segment = tensor.read_segment(cursor)
-                self.open = None if segment.last else tensor
-                if self._counting == "entries" and tensor.header.sparse:
-                    self._count(tensor.key, _entry_bytes(segment, tensor.header))
-            cursor.finish()
-            tensor.size += end - at
-            return tensor
+            return self.take(self.chain.body(data, at, end), cursor, offset)
         except DecodeError as error:
-            raise error.at(key, cursor.origin + cursor.at) from None
+            raise error.at(self.key, cursor.origin + cursor.at) from None
 
-    def _check_number(self, cursor: Cursor, due: int) -> None:
-        number = cursor.varint("tensor number")
-        if number != due:
-            raise refuse("tensor-number", f"expected tensor number {due}, found {number}")
+    def take(self, kind: int, cursor: Cursor, offset: int) -> StoredTensor | None:
+        """Parses the body of the record at `offset`, and gives the tensor that it belongs to."""
+        tensor = self.open
+        if kind == records.TENSOR and not tensor:
+            tensor = self._read_tensor(cursor, offset)
+        elif kind == records.SEGMENT and tensor:
+            _check_number(cursor, self._next_number - 1)
+        else:
+            self._read_other(kind, cursor, offset)
+            return None
+        if tensor.header.kinds:
+            segment = tensor.read_segment(cursor)
+            self.open = None if segment.last else tensor
+            if self._counting == "entries" and tensor.header.sparse:
+                self.count_bytes(tensor.key, _entry_bytes(segment, tensor.header))
+        cursor.finish()
+        tensor.size += HEADER_BYTES + cursor.at
+        if not self.open:
+            self.key = None
+        return tensor
 
-    def _read_key(self, cursor: Cursor) -> Key:
-        number = len(self.keys)
-        if number >= self.limits.max_tensors:
-            raise self.limits.exceeded("max_tensors", number + 1)
+    def skip_to(self, number: int) -> None:
+        """Gives up on the tensors before `number`, after a refusal or a loss of records."""
+        self._next_number, self.open, self.key = number, None, None
+
+    def count_bytes(self, key: Key, size: int) -> None:
+        """Adds to what counts against max_bytes, unless that would exceed it."""
+        if self._wanted is None or key in self._wanted:
+            if self._bytes + size > self.limits.max_bytes:
+                raise self.limits.exceeded("max_bytes", self._bytes + size)
+            self._bytes += size
+
+    def _read_tensor(self, cursor: Cursor, offset: int) -> StoredTensor:
+        number = self._next_number
+        if len(self.keys) >= self.limits.max_tensors:
+            raise self.limits.exceeded("max_tensors", len(self.keys) + 1)
         if number and self.structure == SINGLE:
             raise refuse("single", "a message of one tensor holds a second")
-        self._check_number(cursor, number)
-        return read_key(cursor, self.structure, number)
-
-    def _read_tensor(self, cursor: Cursor, key: Key, offset: int) -> StoredTensor:
+        _check_number(cursor, number)
+        self.key = key = read_key(cursor, self.structure, number)
         if key in self.keys:
             raise refuse("name-repeated", "two tensors have the same name")
         self.keys.add(key)
+        self._next_number = number + 1
         header = read_header(cursor)
         if header.based and self.digest is None:
             raise refuse("base-record", "a tensor is a difference, but no base record came first")
-        if self._expect:
-            self._expect(key, header.dtype, header.shape)
+        if self._expected:
+            self._expected.check(key, header.dtype, header.shape)
         if self._counting == "dense" or (self._counting == "entries" and not header.sparse):
-            self._count(key, header.size * header.dtype.size)
+            self.count_bytes(key, header.size * header.dtype.size)
         return StoredTensor(key, header, offset)
-
-    def _count(self, key: Key, size: int) -> None:
-        if self._wanted is None or key in self._wanted:
-            self._bytes += size
-        if self._bytes > self.limits.max_bytes:
-            raise self.limits.exceeded("max_bytes", self._bytes)
 
     def _read_other(self, kind: int, cursor: Cursor, offset: int) -> None:
         if kind == records.END and not self.open:
-            self._read_end(cursor, offset)
-        elif kind == records.BASE and not self.keys and self.digest is None:
-            self.digest = bytes(cursor.take(records.DIGEST_BYTES, "base digest"))
-        elif kind == records.METADATA and not self.keys and self.metadata is None:
+            self._check_end(*records.read_end(cursor), offset)
+        elif kind == records.BASE and not self._next_number and self.digest is None:
+            self.digest = bytes(cursor.body)
+            cursor.take(records.DIGEST_BYTES, "base digest")
+            cursor.finish()
+        elif kind == records.METADATA and not self._next_number and self.metadata is None:
+            records.check_optional_length(kind, len(cursor.body), self.limits, offset)
             self.metadata = bytes(cursor.take(len(cursor.body), "metadata"))
         elif kind > records.METADATA:
             cursor.take(len(cursor.body), "optional record")
@@ -145,17 +167,13 @@ class Parser:
             raise refuse("record-order", f"a record of kind {kind} is out of place", offset)
         else:
             raise cursor.unassigned("record-kind", "record kind", kind, offset)
-        cursor.finish()
 
-    def _read_end(self, cursor: Cursor, offset: int) -> None:
-        tensors = cursor.varint("tensor count")
-        if tensors != len(self.keys):
-            raise refuse(
-                "end-count", f"the message says {tensors} tensors, and has {len(self.keys)}"
-            )
-        if self.structure == SINGLE and not tensors:
+    def _check_end(self, count: int, stated_offset: int, offset: int) -> None:
+        if count != len(self.keys):
+            raise refuse("end-count", f"the message says {count} tensors, and has {len(self.keys)}")
+        if self.structure == SINGLE and not count:
             raise refuse("single", "a message of one tensor holds none")
-        if cursor.varint("end offset") != offset:
+        if stated_offset != offset:
             raise refuse("end-offset", "the end record is not where it says it is")
         self.ended = True
 
@@ -172,7 +190,7 @@ class Parser:
                     tensors.append(tensor)
                 at = end
         except DecodeError as error:
-            raise error.at(self.open.key if self.open else None) from None
+            raise error.at(self.key) from None
         if at != size:
             raise refuse("trailing", f"{size - at} bytes follow the end of the message", at)
         return tensors

@@ -35,6 +35,8 @@ def _basis(n: int, working: np.dtype[Any]) -> tuple[Array, Array]:
 
 
 class TiledDct(NamedTuple):
+    """A two-dimensional DCT of each `tile` by `tile` square of the tensor as a matrix."""
+
     tile: int
 
     @classmethod
@@ -53,8 +55,8 @@ class TiledDct(NamedTuple):
     def apply(self, values: Array, shape: tuple[int, ...], inverse: bool) -> None:
         rows, columns = as_matrix(shape)
         scratch = np.empty(2 * min(self.tile, rows) * min(self.tile, columns) + 64, values.dtype)
-        for top, bottom, height in self._stretches(rows):
-            for left, right, width in self._stretches(columns):
+        for top, bottom, height in self._tile_runs(rows):
+            for left, right, width in self._tile_runs(columns):
                 bases = (
                     _basis(height, values.dtype)[inverse],
                     _basis(width, values.dtype)[not inverse],
@@ -62,14 +64,16 @@ class TiledDct(NamedTuple):
                 part = top, bottom, left, right, height, width
                 native.tile_products(values, columns, *part, *bases, scratch)
 
-    def _stretches(self, length: int) -> list[tuple[int, int, int]]:
+    def _tile_runs(self, length: int) -> list[tuple[int, int, int]]:
         """The whole tiles and then the ragged edge, each as start, end and size."""
         whole = length - length % self.tile
         both = (0, whole, self.tile), (whole, length, length - whole)
-        return [stretch for stretch in both if stretch[0] < stretch[1]]
+        return [run for run in both if run[0] < run[1]]
 
 
 class Rotation(NamedTuple):
+    """Random signs, and then a Hadamard transform of each block of 2^`order` values."""
+
     order: int
     seed: int
 

@@ -29,11 +29,7 @@ def parse(
     base: Base | None = None,
 ) -> tuple[int, list[StoredTensor]]:
     view, preamble = open_message(data)
-    if expected:
-        expected.check_structure(preamble.structure)
-        parser = Parser(preamble, limits_or_default(limits, True), counting, expected.check)
-    else:
-        parser = Parser(preamble, limits_or_default(limits), counting)
+    parser = Parser(preamble, limits_or_default(limits, expected is not None), counting, expected)
     try:
         tensors = parser.read_all(view)
     except MemoryError:
@@ -63,19 +59,19 @@ def decode(
     `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from.
     """
     convert, workers = converter_for(framework), thread_count(threads)
-    under = None if base is None else Base(base)
+    base = None if base is None else Base(base)
     if out is not None:
         if like is not None or not dense:
             raise InputError("out is filled as it is: it takes neither like nor dense=False")
         destinations = Destinations(out)
-        stored = parse(destinations.apart(data), limits, "dense", destinations.expected, under)[1]
-        destinations.fill(stored, under, workers)
+        stored = parse(destinations.apart(data), limits, "dense", destinations.expected, base)[1]
+        destinations.fill(stored, base, workers)
         return out
     expected = None if like is None else Expected(like)
-    structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, under)
+    structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, base)
     converters = expected.converters() if expected else {}
     results = {
-        tensor.key: TensorDecoder(tensor, under, dense, workers).finish(
+        tensor.key: TensorDecoder(tensor, base, dense, workers).finish(
             converters.get(tensor.key, convert)
         )
         for tensor in tensors
@@ -110,8 +106,8 @@ def verify(
 ) -> None:
     """Raises what `decode` would with the same arguments, in memory for one segment."""
     expected = None if like is None else Expected(like)
-    under = None if base is None else Base(base)
-    for tensor in parse(data, limits, "dense" if dense else "entries", expected, under)[1]:
+    base = None if base is None else Base(base)
+    for tensor in parse(data, limits, "dense" if dense else "entries", expected, base)[1]:
         if tensor.header.based:
-            base_elements(under, tensor.key, tensor.header)
+            base_elements(base, tensor.key, tensor.header)
         check_values(tensor)

@@ -1,6 +1,8 @@
 """`Decoder`: a message decoded as its bytes arrive, with no I/O of its own."""
 
 import copy
+import io
+import pickle
 import threading
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -8,8 +10,6 @@ from typing import Any
 from ..errors import DecodeError, GradwireError, InputError
 from ..format.base import Base, check_digest
 from ..format.parser import Counting, Parser, as_bytes
-from ..format.segment import read_segment
-from ..format.wire.fields import Cursor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
 from ..format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, read_preamble, truncated
@@ -54,13 +54,11 @@ class Decoder:
             raise InputError(f"names must be a collection of names, such as [{names!r}]")
         self._names = None if names is None else dict.fromkeys(names)
         self._parser: Parser | None = None
-        self._build: TensorDecoder | None = None
+        self._current: TensorDecoder | None = None
         self._failure: GradwireError | None = None
         self._held = bytearray()
         self._due = PREAMBLE_BYTES
         self._in_body = False
-        # The offset and bytes of each segment that waits for the rest of its Sparse.
-        self._waiting: list[tuple[int, memoryview]] = []
         # Set while a chunk is taken in, and so for ever if that is interrupted.
         self._feeding = False
         self._lock = threading.RLock()
@@ -116,63 +114,42 @@ class Decoder:
                 offset = (self._parser.chain.offset if self._parser else 0) + len(self._held)
                 raise self._refused(truncated(offset))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
         """Everything that decoding changes is copied here, so a shallow copy stands alone too."""
         with self._lock:
             if not self._failure:
                 self._check_usable()
             try:
-                if self._build:
-                    self._build.wait()
+                if self._current:
+                    self._current.wait()
             except (DecodeError, MemoryError) as error:
                 self._refused(error)
             except BaseException:
                 self._feeding = True
                 raise
-            # Parsed segments are views, which cannot be copied: they are parsed again instead.
             memo: dict[int, Any] = {id(self._expected): self._expected}
-            if self._parser and self._parser.open:
-                memo[id(self._parser.open.segments)] = []
-            changing = "_parser", "_build", "_held", "_failure", "unreturned"
+            # Segments that wait for the rest of a Sparse hold views, which need their own pickler.
+            segments = self._parser.open.segments if self._parser and self._parser.open else []
+            memo[id(segments)] = []
+            changing = "_parser", "_current", "_held", "_failure", "unreturned"
             state = vars(self) | {name: copy.deepcopy(vars(self)[name], memo) for name in changing}
-            waiting = [(offset, bytes(data)) for offset, data in self._waiting]
-            return state | {"_base": copy.copy(self._base), "_waiting": waiting, "_lock": None}
+            state |= {"_base": copy.copy(self._base), "_lock": None}
+            return state, _pickled_with_views(segments)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
-        self._waiting = [(offset, memoryview(data)) for offset, data in self._waiting]
-        if self._parser and (tensor := self._parser.open):
-            cursors = (
-                Cursor(data, at, self._limits, self._parser.version) for at, data in self._waiting
-            )
-            tensor.segments += [read_segment(cursor, tensor.header) for cursor in cursors]
-
-    def _decodes_like(self, other: "Decoder") -> bool:
-        """Whether the two were given options that mean the same."""
-
-        def options(decoder: Decoder) -> tuple[object, ...]:
-            like = decoder._expected
-            tensors = like.tensors.items() if like else ()
-            kinds = {
-                key: (type(tensor), getattr(tensor, "device", None)) for key, tensor in tensors
-            }
-            expected = like and (like.structure, like.forms, kinds)
-            return decoder._convert, decoder._dense, decoder._names, decoder._limits, expected
-
-        if self._base and other._base:
-            return options(self) == options(other) and self._base.same_as(other._base)
-        return options(self) == options(other) and self._base is other._base
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        vars(self).update(state[0], _lock=threading.RLock())
+        if self._parser and self._parser.open:
+            self._parser.open.segments += pickle.loads(state[1])
 
     def _check_usable(self) -> None:
         if self._failure:
             raise self._failure
         if self._feeding:
-            raise InputError("an earlier call was interrupted, so part of the message is lost")
+            raise interrupted()
 
     def _refused(self, error: GradwireError | MemoryError) -> GradwireError:
         failure = out_of_memory() if isinstance(error, MemoryError) else error
-        tensor = self._parser.open if self._parser else None
-        self._failure, self._build = failure.at(tensor.key if tensor else None), None
+        self._failure, self._current = failure.at(self._parser.key if self._parser else None), None
         return failure
 
     def _take(self, view: memoryview, complete: dict[Key, Any]) -> None:
@@ -201,12 +178,9 @@ class Decoder:
 
     def _advance(self, complete: dict[Key, Any]) -> None:
         if not self._parser:
-            preamble, expected = read_preamble(self._held), self._expected
-            if expected:
-                expected.check_structure(preamble.structure)
+            preamble = read_preamble(self._held)
             counting: Counting = "dense" if self._dense else "entries"
-            expect = expected.check if expected else None
-            self._parser = Parser(preamble, self._limits, counting, expect, self._names)
+            self._parser = Parser(preamble, self._limits, counting, self._expected, self._names)
         else:
             if not self._in_body:
                 self._due, self._in_body = self._parser.chain.header(self._held, 0), True
@@ -217,8 +191,7 @@ class Decoder:
         self._held, self._due, self._in_body = bytearray(), HEADER_BYTES, False
 
     def _take_record(self, parser: Parser, complete: dict[Key, Any]) -> None:
-        record = memoryview(self._held)
-        tensor = parser.record(record, 0, self._due)
+        tensor = parser.record(memoryview(self._held), 0, self._due)
         check_digest(self._base, parser.digest)
         if parser.ended:
             if self._expected:
@@ -227,14 +200,36 @@ class Decoder:
         elif tensor and self._names is not None and tensor.key not in self._names:
             tensor.segments.clear()
         elif tensor:
-            self._build = self._build or TensorDecoder(
-                tensor, self._base, self._dense, self._threads
-            )
+            if not self._current:
+                self._current = TensorDecoder(tensor, self._base, self._dense, self._threads)
             if parser.open:
-                self._build.advance()
-                if tensor.segments and (offset := tensor.segments[-1].offset):
-                    self._waiting.append((offset, record[offset - parser.chain.offset :]))
+                self._current.advance()
                 return
             convert = self._converters.get(tensor.key, self._convert)
-            complete[tensor.key], self._build = self._build.finish(convert), None
-            self._waiting.clear()
+            complete[tensor.key], self._current = self._current.finish(convert), None
+
+
+def interrupted() -> InputError:
+    return InputError("an earlier call was interrupted, so part of the message is lost")
+
+
+def same_options(first: Decoder, second: Decoder) -> bool:
+    """Whether the two were given options that mean the same."""
+
+    def options(decoder: Decoder) -> tuple[object, ...]:
+        like = decoder._expected
+        tensors = like.tensors.items() if like else ()
+        kinds = {key: (type(tensor), getattr(tensor, "device", None)) for key, tensor in tensors}
+        expected = like and (like.structure, like.forms, kinds)
+        return decoder._convert, decoder._dense, decoder._names, decoder._limits, expected
+
+    if first._base and second._base:
+        return options(first) == options(second) and first._base.same_as(second._base)
+    return options(first) == options(second) and first._base is second._base
+
+
+def _pickled_with_views(value: object) -> bytes:
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {memoryview: lambda view: (memoryview, (bytes(view),))}
+    pickler.dump(value)
+    return file.getvalue()

@@ -11,13 +11,14 @@ from ..format.segment import Segment
 from ..format.wire.fields import Cursor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
+from ..format.wire.records import HEADER_BYTES, HEADER_FIELDS, PREAMBLE_FIELDS
 from ..tensors.dtypes import Buffer
 from ..tensors.structure import STRUCTURES
 
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """`entries` counts values; `rank` is that of a low-rank layer's factors, else None."""
+    """One layer of a tensor. `entries` counts values; `rank` is a low-rank layer's, else None."""
 
     kind: str
     segments: int
@@ -32,7 +33,7 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`name` is None outside a mapping. The three parts in bytes add up to `size`."""
+    """One tensor. `name` is None outside a mapping. Its three counts of bytes add up to `size`."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -49,7 +50,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class MessageInfo:
-    """`structure` is "tensor", "list" or "mapping". `base_digest` is in hex, for a difference."""
+    """A message. `structure` is "tensor", "list" or "mapping". `base_digest` is in hex."""
 
     version: int
     structure: str
@@ -117,7 +118,7 @@ def inspect(data: Buffer, *, limits: Limits | None = None) -> MessageInfo:
 
 
 class Field(NamedTuple):
-    """`value` is None for a run of bytes."""
+    """One field of a message. `value` is None for a run of bytes."""
 
     offset: int
     size: int
@@ -130,24 +131,22 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
     view, preamble = open_message(data)
     fields: list[Field] = []
 
-    def note(offset: int, size: int, name: str) -> None:
-        number = int.from_bytes(view[offset : offset + size], "little")
-        fields.append(Field(offset, size, name, None if name == "magic" else number))
+    def note(offset: int, layout: dict[str, int]) -> None:
+        for name, size in layout.items():
+            number = int.from_bytes(view[offset : offset + size], "little")
+            fields.append(Field(offset, size, name, None if name == "magic" else number))
+            offset += size
 
     class Tracing(Cursor):
+        """A cursor that notes each field as the parser reads it."""
+
         def __init__(self, body: memoryview, origin: int, limits: Limits, version: int) -> None:
             super().__init__(body, origin, limits, version)
-            for back, size, name in (
-                (12, 4, "link"),
-                (8, 4, "checksum"),
-                (4, 3, "length"),
-                (1, 1, "kind"),
-            ):
-                note(origin - back, size, "record " + name)
+            note(origin - HEADER_BYTES, HEADER_FIELDS)
 
         def u8(self, field: str) -> int:
             value = super().u8(field)
-            note(self.origin + self.at - 1, 1, field)
+            note(self.origin + self.at - 1, {field: 1})
             return value
 
         def varint(self, field: str) -> int:
@@ -160,7 +159,6 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
                 fields.append(Field(self.origin + self.at, size, field, None))
             return super().take(size, field)
 
-    for place in (0, 4, "magic"), (4, 1, "version"), (5, 1, "structure"):
-        note(*place)
+    note(0, PREAMBLE_FIELDS)
     Parser(preamble, limits_or_default(limits), "nothing", cursor_type=Tracing).read_all(view)
     return fields

@@ -16,14 +16,7 @@ from ..format.base import Base
 from ..format.parser import StoredTensor, as_bytes
 from ..tensors.dtypes import U8, Array, Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import (
-    converter_for,
-    from_torch,
-    is_torch,
-    is_wrapper,
-    local_tensor,
-    to_torch,
-)
+from ..tensors.frameworks import from_torch, is_torch, is_wrapper, local_tensor, to_torch
 from ..tensors.overlap import (
     Extent,
     all_apart,
@@ -34,8 +27,6 @@ from ..tensors.overlap import (
 )
 from ..tensors.structure import Key
 from .reconstruct import TensorDecoder
-
-_AS_ARRAYS = converter_for("numpy")
 
 
 class Destinations:
@@ -73,7 +64,7 @@ class Destinations:
         first = {*self._wrappers, *(key for group in groups for key in group)}
         # `out` may hold the base, under any name, so differences are built before any write.
         aside = {
-            tensor.key: TensorDecoder(tensor, base, True, threads).finish(_AS_ARRAYS)
+            tensor.key: TensorDecoder(tensor, base, True, threads).finish()
             for tensor in stored
             if tensor.header.based or tensor.key in first
         }
@@ -87,11 +78,11 @@ class Destinations:
                 _store(self._tensors[key], aside.pop(key))
             elif key not in first:
                 memory = self._memories.get(key)
-                build = TensorDecoder(tensor, base, True, threads, memory)
+                decoder = TensorDecoder(tensor, base, True, threads, memory)
                 if memory is None:
-                    _store(self._tensors[key], build.finish(_AS_ARRAYS))
+                    _store(self._tensors[key], decoder.finish())
                     continue
-                build.advance(last=True)
+                decoder.advance(last=True)
                 if not isinstance(self._tensors[key], np.ndarray):
                     # Autograd must learn of a write that went round it.
                     sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])

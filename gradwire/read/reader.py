@@ -4,16 +4,18 @@ import io
 import os
 import threading
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from ..errors import DecodeError, InputError
 from ..format.wire.limits import Limits
 from ..format.wire.refusals import refuse
 from ..tensors.structure import STRUCTURES, Key, pack
-from .decoder import Decoder
+from .decoder import Decoder, interrupted, same_options
+
+T = TypeVar("T")
 
 # A length in a header is only a claim, so memory is committed as the bytes really come.
 _READ_BYTES = 1 << 20
@@ -65,6 +67,8 @@ class Reader:
             raise InputError("the file is open for text: open it with 'rb', or use its .buffer")
         self._ready: deque[tuple[Key, Any]] = deque()
         self._started = False
+        # Set once the stream has ended or the message is refused: no more is read after that.
+        self._stopped = False
         # Set while bytes or tensors are in no safe place, and so for ever if they are dropped.
         self._in_transit = False
         self._lock = threading.RLock()
@@ -93,45 +97,13 @@ class Reader:
 
     def read(self) -> Any:
         """All the tensors not yet taken: a mapping, a list or the one tensor."""
-        tensors = None
-        try:
-            with self._lock:
-                self._check_nothing_lost()
-                while not self._decoder.done:
-                    self._step()
-                self.close()
-                if not self._ready and self.structure == "tensor":
-                    raise InputError(
-                        "the message's one tensor was read already, or is not in names"
-                    )
-                tensors = pack(STRUCTURES.index(self.structure), dict(self._ready))
-                self._ready.clear()
-                return tensors
-        except BaseException:
-            if tensors is not None:
-                self._lose_tensors()
-            raise
+        return self._hand_over(self._all_remaining, self._ready.clear)
 
     def __iter__(self) -> Iterator[tuple[Key, Any]]:
         return self
 
     def __next__(self) -> tuple[Key, Any]:
-        pair = None
-        try:
-            with self._lock:
-                self._check_nothing_lost()
-                while not self._ready:
-                    if self._decoder.done:
-                        self.close()
-                        raise StopIteration
-                    self._step()
-                pair = self._ready[0]
-                self._ready.popleft()
-                return pair
-        except BaseException:
-            if pair is not None:
-                self._lose_tensors()
-            raise
+        return self._hand_over(self._next_pair, self._ready.popleft)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -148,14 +120,40 @@ class Reader:
     def __exit__(self, *failure: object) -> None:
         self.close()
 
-    def _lose_tensors(self) -> None:
-        """Some were taken for a caller, who got an interrupt instead."""
-        with self._lock:
-            self._in_transit = True
+    def _hand_over(self, find: Callable[[], T], remove: Callable[[], object]) -> T:
+        """Gives what `find` does. If the caller gets an interrupt instead, that is a loss."""
+        found = None
+        try:
+            with self._lock:
+                self._check_nothing_lost()
+                found = find()
+                remove()
+                return found
+        except BaseException:
+            if found is not None:
+                with self._lock:
+                    self._in_transit = True
+            raise
+
+    def _all_remaining(self) -> Any:
+        while not self._decoder.done:
+            self._step()
+        self.close()
+        if not self._ready and self.structure == "tensor":
+            raise InputError("the message's one tensor was read already, or is not in names")
+        return pack(STRUCTURES.index(self.structure), dict(self._ready))
+
+    def _next_pair(self) -> tuple[Key, Any]:
+        while not self._ready:
+            if self._decoder.done:
+                self.close()
+                raise StopIteration
+            self._step()
+        return self._ready[0]
 
     def _check_nothing_lost(self) -> None:
         if self._in_transit:
-            raise InputError("an earlier call was interrupted, so part of the message is lost")
+            raise interrupted()
 
     def _pull(self) -> bool:
         """Decodes the stream's next bytes, and gives whether there were any."""
@@ -180,14 +178,15 @@ class Reader:
                 self._started = True
                 self._ready += self._decoder.feed(chunk).items()
         except DecodeError:
-            self._in_transit = False
+            self._stopped, self._in_transit = True, False
             raise
         self._in_transit = False
         return bool(chunk)
 
     def _step(self) -> None:
-        self._decoder._check_usable()  # raises an earlier refusal again, before more is read
-        if not self._pull():
+        if self._stopped or not self._pull():
+            self._stopped = True
+            # Raises the earlier refusal again, or else says that the message is cut short.
             self._decoder.close()
 
 
@@ -207,7 +206,7 @@ def _read_resuming(stream: Any, reader: Reader) -> Any:
         earlier, position = _unfinished[stream]
         # A caller who has moved the stream is starting again.
         if position == _position(stream):
-            if not earlier._decoder._decodes_like(reader._decoder):
+            if not same_options(earlier._decoder, reader._decoder):
                 raise InputError(
                     "an earlier load() stopped in mid-message: give it the same options"
                 )

@@ -18,7 +18,7 @@ _NUMPY_MAX_RANK = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 
 
 class TensorDecoder:
-    """One tensor under construction. `advance` uses up the segments that have been read so far."""
+    """The decoder of one stored tensor. `advance` uses up the segments that have been read."""
 
     __slots__ = ("_builder", "_tensor", "_threads", "elements")
 
@@ -39,16 +39,16 @@ class TensorDecoder:
             raise refuse("limit-rank", f"NumPy has no arrays of rank {len(header.shape)}").at(
                 tensor.key
             )
-        under = base_elements(base, tensor.key, header) if header.based else None
+        base_values = base_elements(base, tensor.key, header) if header.based else None
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
-            if under is not None and tensor.segments and not tensor.segments[-1].last:
+            if base_values is not None and tensor.segments and not tensor.segments[-1].last:
                 # The caller gets control back before the last segment, and may change the base.
-                under = under.copy()
+                base_values = base_values.copy()
             if memory is None:
                 memory = (np.zeros if zeroed else np.empty)(header.size, header.dtype.numpy)
-            self._builder = TensorBuilder(header, memory, under, zeroed, threads)
+            self._builder = TensorBuilder(header, memory, base_values, zeroed, threads)
         except MemoryError:
             raise out_of_memory().at(tensor.key, tensor.offset) from None
         self.elements = memory
@@ -72,7 +72,7 @@ class TensorDecoder:
         if self._builder:
             self._builder.wait()
 
-    def finish(self, convert: Converter) -> Any:
+    def finish(self, convert: Converter = np.asarray) -> Any:
         header = self._tensor.header
         if self._builder:
             self.advance(last=True)

@@ -13,7 +13,7 @@ from .frameworks import dtype_of, from_torch, is_torch
 
 
 class Source:
-    """`values` are all the elements, or those at ascending `positions`."""
+    """An input tensor. `values` are all its elements, flat, or those at ascending `positions`."""
 
     __slots__ = ("dtype", "positions", "shape", "size", "values")
 

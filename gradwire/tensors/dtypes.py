@@ -17,6 +17,8 @@ UNSIGNED: dict[int, np.dtype[Any]] = {1: U8, 2: U16, 4: U32, 8: U64}
 
 
 class DType:
+    """A dtype of the format. Arithmetic is in `working`; a narrow float is smaller than that."""
+
     __slots__ = ("id", "is_float", "is_narrow", "name", "numpy", "size", "working")
     numpy: np.dtype[Any]
 

@@ -14,6 +14,8 @@ from .structure import STRUCTURES, Key, unpack
 
 
 class Expected:
+    """The structure that a message must have, and in `forms` each tensor's dtype and shape."""
+
     def __init__(self, tensors: Any) -> None:
         self.structure, items = unpack(tensors)
         self.tensors: dict[Key, Any] = dict(items)

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import InputError
 from .dtypes import BY_NAME, BY_NUMPY, Array, DType
 
+# Turns a decoded array into the kind of tensor that the caller asked for.
 Converter = Callable[[Array], Any]
 
 # NumPy and torch share no name for these, so they cross as integers of the same size.

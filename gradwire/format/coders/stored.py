@@ -14,6 +14,8 @@ SPARE = 16
 
 
 class Stored:
+    """The base of each coder's stream: `count` symbols of `width` bits, coded in `payload`."""
+
     __slots__ = ("count", "payload", "width")
     coder = ""
     count: int

@@ -8,18 +8,20 @@ from ..._kernels import native
 from ...errors import CodecError, DecodeError
 from ...tensors.dtypes import Buffer
 from ...tensors.structure import STRUCTURES
-from .fields import FIRST_VERSION, unassigned, varint
-from .limits import Limits
+from .fields import FIRST_VERSION, Cursor, unassigned, varint
+from .limits import DEFAULT_LIMITS, Limits
 from .refusals import refuse
 
 MAGIC = b"\x89GWF"
 # Every version from the first to this one can be read and written.
 NEWEST_VERSION = 1
-PREAMBLE_BYTES = 6
+PREAMBLE_FIELDS = {"magic": 4, "version": 1, "structure": 1}
+PREAMBLE_BYTES = sum(PREAMBLE_FIELDS.values())
 
 TENSOR, SEGMENT, END, BASE = 1, 2, 3, 4
 METADATA = FIRST_OPTIONAL = 128
 
+HEADER_FIELDS = {"record link": 4, "record checksum": 4, "record length": 3, "record kind": 1}
 # The link, then the checksum, length and kind as the one integer that the link covers.
 HEADER = struct.Struct("<IQ")
 HEADER_BYTES = HEADER.size
@@ -72,6 +74,30 @@ def read_preamble(data: Buffer) -> Preamble:
 
 def truncated(offset: int) -> DecodeError:
     return refuse("truncated", "the message ends before its end record", offset)
+
+
+def check_optional_length(kind: int, length: int, limits: Limits, offset: int) -> None:
+    """An optional record that a reader keeps has a limit of its own."""
+    if kind == METADATA and length > limits.max_metadata_bytes:
+        raise limits.exceeded("max_metadata_bytes", length).at(None, offset)
+
+
+def leading_number(body: memoryview) -> int:
+    """The tensor number that a tensor or segment record starts with, or an end record's count.
+
+    It is -1 if the body is malformed.
+    """
+    try:
+        return Cursor(body, 0, DEFAULT_LIMITS).varint("tensor number")
+    except DecodeError:
+        return -1
+
+
+def read_end(cursor: Cursor) -> tuple[int, int]:
+    """The count of tensors that an end record states, and its own offset."""
+    stated = cursor.varint("tensor count"), cursor.varint("end offset")
+    cursor.finish()
+    return stated
 
 
 def seal(kind: int, parts: list[Buffer]) -> Unlinked:
@@ -134,8 +160,8 @@ class ChainReader:
         length: int = fields >> 32 & MAX_LENGTH
         if length > self._limits.max_record_bytes:
             raise self._limits.exceeded("max_record_bytes", length).at(None, self.offset)
-        if fields >> 56 == METADATA and length > self._limits.max_metadata_bytes:
-            raise self._limits.exceeded("max_metadata_bytes", length).at(None, self.offset)
+        if fields >> 56 >= FIRST_OPTIONAL:
+            check_optional_length(fields >> 56, length, self._limits, self.offset)
         return HEADER_BYTES + length
 
     def body(self, data: memoryview, at: int, end: int) -> int:

@@ -1,27 +1,25 @@
 """`salvage`: every value that can be proven from a damaged message.
 
-`wire.resync` finds the intact records. Here they are gathered by tensor, and each tensor stands or
-falls alone. Its fields pass the same checks as in `decode`.
+`Resync` finds the intact records, and they go to the parser that every reader uses. Here a refusal
+costs only its tensor, and each gap between records is noted, to tell which values it could reach.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from copy import copy
+from functools import cached_property
 from typing import Any
 
-from ...errors import DecodeError
+from ...errors import CorruptError, DecodeError, LimitError
 from ...format.base import Base, check_digest
 from ...format.coders.registry import searching_once
-from ...format.header import read_header, read_key
-from ...format.parser import StoredTensor, as_bytes
+from ...format.parser import Parser, StoredTensor, as_bytes
 from ...format.wire import records
 from ...format.wire.fields import Cursor
 from ...format.wire.limits import Limits, limits_or_default
-from ...format.wire.records import HEADER_BYTES, PREAMBLE_BYTES
+from ...format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, Preamble, leading_number
 from ...format.wire.refusals import out_of_memory, refuse
 from ...tensors.dtypes import Buffer
 from ...tensors.frameworks import Converter, converter_for
-from ...tensors.structure import LIST, MAPPING, SINGLE, STRUCTURES, Key
+from ...tensors.structure import LIST, MAPPING, STRUCTURES, Key
 from ...threads import thread_count
 from ..reconstruct import TensorDecoder
 from .ranges import Place, proven_ranges
@@ -30,9 +28,8 @@ from .resync import Record, Resync
 
 _LINK_BYTES = 4
 _NO_RECORD = "the tensor record is damaged or missing"
-
-# A record, with how many times the message's bytes had gone missing before it.
-_Piece = tuple[Record, int]
+# No real message has this many tensors, and a range of more may have no len().
+_MAX_COUNT = 1 << 62
 
 
 def salvage(
@@ -44,10 +41,10 @@ def salvage(
     The only refusals are `UnsupportedError`, for a version, structure or required record that may
     change the meaning of the rest, and `LimitError` if there is no memory to list the records.
     """
-    convert, under = converter_for(framework), None if base is None else Base(base)
+    convert, base = converter_for(framework), None if base is None else Base(base)
     try:
         with searching_once():
-            return _Salvager(as_bytes(data), under, limits_or_default(limits), convert).run()
+            return _Salvager(as_bytes(data), base, limits_or_default(limits), convert).run()
     except MemoryError:
         raise out_of_memory() from None
 
@@ -81,6 +78,8 @@ def _lost_bytes(data: memoryview, resync: Resync, structure: int | None) -> list
 
 
 class _Salvager:
+    """One pass over the intact records. A tensor is decoded when the next one begins."""
+
     def __init__(
         self, data: memoryview, base: Base | None, limits: Limits, convert: Converter
     ) -> None:
@@ -91,22 +90,31 @@ class _Salvager:
         self._version = resync.preamble.version if resync.preamble else records.NEWEST_VERSION
         self._structure = resync.preamble.structure if resync.preamble else self._guess_structure()
         self._lost_bytes = _lost_bytes(data, resync, self._structure)
+        # Any tensors without names go by number, and only those that are decoded count as bytes.
+        preamble = Preamble(self._version, MAPPING if self._structure == MAPPING else LIST)
+        self._parser = Parser(preamble, limits, "nothing")
         self._intact: dict[Key, Any] = {}
         self._partial: dict[Key, PartialTensor] = {}
         self._lost: list[LostTensors] = []
-        self._keys: set[Key] = set()
-        self._metadata: bytes | None = None
-        self._digest: bytes | None = None
         self._count: int | None = None
-        self._next_number = self._bytes = 0
         self._threads = thread_count(None)
+        # The latest tensor's number, the tensor unless it is lost, and the places between which
+        # it may lack segments.
+        self._number = -1
+        self._tensor: StoredTensor | None = None
+        self._losses: list[tuple[Place, Place]] = []
+        # Whether anything may be missing since that tensor's latest record.
+        self._gap = False
 
     def run(self) -> Salvaged:
-        for number, pieces, gaps_at_end in self._tensors():
-            self._lose_until(number)
-            self._next_number = number + 1
-            self._take_tensor(number, pieces, gaps_at_end)
-        if self._count is not None and self._count < self._next_number:
+        offset = PREAMBLE_BYTES
+        for record in self._records:
+            self._gap |= record.offset != offset
+            offset = record.offset + record.size
+            self._take(record)
+        self._gap |= self._count is None
+        self._finish_tensor()
+        if self._count is not None and self._count <= self._number:
             self._count = None
         self._lose_until(self._count or 0)
         return Salvaged(
@@ -116,7 +124,7 @@ class _Salvager:
             lost_bytes=tuple(self._lost_bytes),
             count=self._count,
             structure=None if self._structure is None else STRUCTURES[self._structure],
-            raw_metadata=self._metadata,
+            raw_metadata=self._parser.metadata,
         )
 
     def _cursor(self, record: Record) -> Cursor:
@@ -141,133 +149,99 @@ class _Salvager:
             return records.read_preamble(self._data).structure
         return None
 
-    def _tensors(self) -> Iterator[tuple[int, list[_Piece], int]]:
-        """Each number with its records, and the count of gaps by the time it must be over."""
-        number, gaps, offset = -1, 0, PREAMBLE_BYTES
-        pieces: list[_Piece] = []
-        for record in self._records:
-            gaps += record.offset != offset
-            offset = record.offset + record.size
-            if record.kind not in (records.TENSOR, records.SEGMENT):
-                self._take_other(record, begun=number >= 0)
-                continue
-            try:
-                stated = self._cursor(record).varint("tensor number")
-            except DecodeError:
-                stated = -1
-            if number < stated < 1 << 62:
-                if pieces:
-                    yield number, pieces, gaps
-                number, pieces = stated, [(record, gaps)]
-            elif stated == number >= 0 and record.kind == records.SEGMENT:
-                pieces.append((record, gaps))
+    def _take(self, record: Record) -> None:
+        cursor, kind = self._cursor(record), record.kind
+        if kind not in (records.TENSOR, records.SEGMENT, records.END):
+            with suppress(CorruptError, LimitError):
+                self._parser.take(kind, cursor, record.offset)
+            return
+        number = leading_number(cursor.body)
+        if kind == records.END:
+            self._count = number if 0 <= number < _MAX_COUNT else None
+        elif self._number < number < _MAX_COUNT:
+            self._finish_tensor()
+            self._lose_until(number)
+            self._number, self._losses, self._gap = number, [], False
+            self._parser.skip_to(number)
+            if self._parser.digest is None:
+                # The base record may be lost. `_check_base` decides, and only for a difference.
+                self._parser.digest = b""
+            if kind == records.TENSOR:
+                self._parse(record, cursor)
             else:
-                gaps += 1
-        if pieces:
-            yield number, pieces, gaps + (self._count is None)
+                self._lose(_NO_RECORD)
+        elif kind == records.TENSOR or number != self._number:
+            self._gap = True
+        elif self._tensor:
+            self._parse(record, cursor)
 
-    def _take_other(self, record: Record, begun: bool) -> None:
-        cursor = self._cursor(record)
-        if record.kind == records.END:
-            with suppress(DecodeError):
-                count = cursor.varint("tensor count")
-                self._count = None if count >> 62 else count
-        elif record.kind == records.BASE:
-            if not begun and self._digest is None:
-                self._digest = bytes(cursor.body)
-        elif record.kind == records.METADATA:
-            wanted = not begun and self._metadata is None
-            if wanted and len(cursor.body) <= self._limits.max_metadata_bytes:
-                self._metadata = bytes(cursor.body)
-        elif record.kind < records.FIRST_OPTIONAL:
-            raise cursor.unassigned("record-kind", "record kind", record.kind, record.offset)
+    def _parse(self, record: Record, cursor: Cursor) -> None:
+        """Takes a record of the latest tensor."""
+        before = self._tensor.place if self._tensor else (0, 0)
+        try:
+            self._tensor = self._parser.take(record.kind, cursor, record.offset)
+            if len(cursor.body) > self._limits.max_record_bytes:
+                raise self._limits.exceeded("max_record_bytes", len(cursor.body))
+        except DecodeError as error:
+            self._lose(str(error))
+        if self._tensor and self._gap:
+            segment = self._tensor.segments[-1]
+            self._losses.append((before, (segment.layer, segment.start)))
+        self._gap = False
+
+    def _lose(self, reason: str) -> None:
+        """Gives up on the latest tensor."""
+        key = self._tensor.key if self._tensor else self._parser.key
+        name = key if isinstance(key, str) else None
+        self._lost.append(LostTensors(range(self._number, self._number + 1), name, reason))
+        self._parser.skip_to(self._number + 1)
+        self._tensor = None
 
     def _lose_until(self, number: int) -> None:
-        if self._next_number < number:
-            self._lost.append(LostTensors(range(self._next_number, number), None, _NO_RECORD))
+        if numbers := range(self._number + 1, number):
+            self._lost.append(LostTensors(numbers, None, _NO_RECORD))
 
-    def _take_tensor(self, number: int, pieces: list[_Piece], gaps_at_end: int) -> None:
-        key: Key = number
-        reason, cause = _NO_RECORD, None
+    def _finish_tensor(self) -> None:
         try:
-            if pieces[0][0].kind == records.TENSOR:
-                if len(self._keys) >= self._limits.max_tensors:
-                    raise self._limits.exceeded("max_tensors", len(self._keys) + 1)
-                cursor = self._cursor(pieces[0][0])
-                cursor.varint("tensor number")
-                key = read_key(cursor, self._structure or SINGLE, number)
-                if key in self._keys:
-                    raise refuse("name-repeated", "two tensors have the same name")
-                self._keys.add(key)
-                tensor = StoredTensor(key, read_header(cursor), pieces[0][0].offset)
-                if self._build(tensor, self._read_segments(tensor, cursor, pieces, gaps_at_end)):
-                    return
-                reason = "every value may depend on a segment that is lost"
+            if self._tensor:
+                self._decode(self._tensor)
         except DecodeError as error:
-            # A copy has no traceback, which would keep the whole input alive.
-            reason, cause = str(error), copy(error)
-        name = key if isinstance(key, str) else None
-        self._lost.append(LostTensors(range(number, number + 1), name, reason, cause))
+            self._lose(str(error))
+        self._tensor = None
 
-    def _read_segments(
-        self, tensor: StoredTensor, cursor: Cursor, pieces: list[_Piece], gaps_at_end: int
-    ) -> list[tuple[Place, Place]]:
-        """Gives the places between which segments may be lost."""
-        header, losses = tensor.header, []
-        closed, gaps_before = not header.kinds, pieces[0][1]
-        for record, gaps in pieces:
-            if record.size - HEADER_BYTES > self._limits.max_record_bytes:
-                raise self._limits.exceeded("max_record_bytes", record.size - HEADER_BYTES)
-            if record.kind == records.SEGMENT:
-                if closed:
-                    raise refuse("record-order", "a segment follows the last", record.offset)
-                cursor = self._cursor(record)
-                cursor.varint("tensor number")
-            if not closed:
-                after = tensor.place
-                segment = tensor.read_segment(cursor)
-                if gaps != gaps_before:
-                    losses.append((after, (segment.layer, segment.start)))
-                closed, gaps_before = segment.last, gaps
-            cursor.finish()
-        if not closed:
-            if gaps_at_end == gaps_before:
-                raise refuse("record-order", "a tensor has no last segment", tensor.offset)
-            losses.append((tensor.place, (len(header.kinds) - 1, header.size)))
-        return losses
-
-    def _build(self, tensor: StoredTensor, losses: list[tuple[Place, Place]]) -> bool:
+    def _decode(self, tensor: StoredTensor) -> None:
         header = tensor.header
-        ranges = proven_ranges(header, losses)
-        if losses and not ranges:
-            return False
+        if self._parser.open:
+            if not self._gap:
+                raise refuse("record-order", "a tensor has no last segment", tensor.offset)
+            self._losses.append((tensor.place, (len(header.kinds) - 1, header.size)))
+        ranges = proven_ranges(header, self._losses)
+        if self._losses and not ranges:
+            raise CorruptError("every value may depend on a segment that is lost")
         if header.based:
             self._check_base()
-        total = self._bytes + header.size * header.dtype.size
-        if total > self._limits.max_bytes:
-            raise self._limits.exceeded("max_bytes", total)
-        self._bytes = total
-        values = TensorDecoder(tensor, self._base, True, self._threads).finish(
-            converter_for("numpy")
-        )
+        self._parser.count_bytes(tensor.key, header.size * header.dtype.size)
+        values = TensorDecoder(tensor, self._base, True, self._threads).finish()
         if sum(map(len, ranges)) == header.size:
             self._intact[tensor.key] = self._convert(values)
-            return True
+            return
         flat, at = values.reshape(-1), 0
         for proven in (*ranges, range(header.size, header.size)):
             flat[at : proven.start], at = 0, proven.stop
         self._partial[tensor.key] = PartialTensor(self._convert(values), ranges)
-        return True
 
     def _check_base(self) -> None:
-        if self._digest is None and self._base:
-            self._digest = self._digest_from_remains(self._base.digest)
-        if not self._digest:
+        digest = self._parser.digest or self._digest_from_remains
+        if not digest:
             raise refuse("base-record", "the base record is lost, so no base can be proven right")
-        check_digest(self._base, self._digest)
+        check_digest(self._base, digest)
 
-    def _digest_from_remains(self, digest: bytes) -> bytes:
+    @cached_property
+    def _digest_from_remains(self) -> bytes:
         """A damaged base record still vouches for a base, by its checksum or else by its body."""
+        if self._base is None:
+            return b""
+        digest = self._base.digest
         fields = records.seal(records.BASE, [digest])[0].to_bytes(8, "little")
         first = next(record for record in self._records if record.kind == records.TENSOR)
         for lost in self._lost_bytes:

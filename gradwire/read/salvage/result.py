@@ -10,7 +10,7 @@ from ...tensors.structure import Key
 
 @dataclass(frozen=True, eq=False)
 class PartialTensor:
-    """`values` has the tensor's shape. It is exact at the flat positions in `ranges`, else zero."""
+    """A tensor that lost segments: `values` is exact at the flat positions `ranges`, else zero."""
 
     values: Any = field(repr=False)
     ranges: tuple[range, ...]
@@ -41,7 +41,7 @@ class LostTensors:
 
 @dataclass(frozen=True, eq=False)
 class Salvaged:
-    """Tensors are keyed by name in a mapping, and otherwise by number.
+    """What `salvage` found. Tensors are keyed by name in a mapping, and otherwise by number.
 
     `count` is how many the message had. It is None if the end record is lost, and then more may be
     lost after the last that is listed. `structure` is None if nothing shows it.

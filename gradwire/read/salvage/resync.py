@@ -8,7 +8,7 @@ link binds an offset, so a header proves its shift. Where the chain breaks, it r
 - a header that chains to the last one, though it has moved.
 
 The last is the weakest proof, since a message stored inside a tensor chains to the outer one if
-both begin alike. So that search stops at a preamble, and its finds are on trial until an anchor.
+both begin alike. So that search stops at a preamble, and its finds are tentative until an anchor.
 """
 
 import re
@@ -32,18 +32,20 @@ from ...format.wire.records import (
     Preamble,
     crc32c,
     known_preambles,
+    leading_number,
     link_of,
+    read_end,
     read_preamble,
 )
 
 _FIRST_WINDOW = 256
-# Each of many overlapping headers may claim 16 MiB. Checksums that nothing else pays for may cover
-# the data this many times, which accidental damage does not approach.
+# Each of many overlapping headers may claim 16 MiB. Checksums that do not advance the scan may
+# cover the data this many times, which accidental damage does not approach.
 _SPARE_PASSES = 16
 
 
 class Record(NamedTuple):
-    """`size` includes the header."""
+    """An intact record. `size` includes the header."""
 
     place: int
     offset: int
@@ -58,17 +60,14 @@ class _Point(NamedTuple):
     link: int
 
 
-def _read_end(data: memoryview, place: int) -> int | None:
+def _end_offset(data: memoryview, place: int) -> int | None:
     """The offset that an end record states, if one runs from `place` to the end of the data."""
     fields = HEADER.unpack_from(data, place)[1]
     body = data[place + HEADER_BYTES :]
     if fields != crc32c(data[place + CHECKED_FROM :], 0) | (len(body) | END << 24) << 32:
         return None
-    cursor = Cursor(body, 0, DEFAULT_LIMITS)
     try:
-        cursor.varint("tensor count")
-        offset = cursor.varint("end offset")
-        cursor.finish()
+        offset = read_end(Cursor(body, 0, DEFAULT_LIMITS))[1]
     except DecodeError:
         return None
     return None if offset >> 63 else offset
@@ -92,15 +91,15 @@ class Resync:
         self._end: Record | None = None
         # Two varints take from 2 to 20 bytes.
         for size in range(HEADER_BYTES + 2, min(HEADER_BYTES + 20, len(data)) + 1):
-            if (offset := _read_end(data, len(data) - size)) is not None:
+            if (offset := _end_offset(data, len(data) - size)) is not None:
                 self._end = Record(len(data) - size, offset, size, END)
 
         self._point = _Point(PREAMBLE_BYTES, 0)
         self._shift = self._anchored_shift = 0
         # No record can start before this place, and the latest tensor record lies at that one.
         self._searched = self._tensor_place = 0
-        # While runs are on trial: how many records came before them, and the offset they began at.
-        self._trial: tuple[int, int] | None = None
+        # While runs are tentative: how many records came before them, and the offset they began at.
+        self._tentative: tuple[int, int] | None = None
         # At the first return to shift 0: the records so far, and the latest tensor's place.
         self._first_break: tuple[int, int] | None = None
         self._ended = False
@@ -138,13 +137,13 @@ class Resync:
     def _size_at(self, place: int) -> int:
         return HEADER_BYTES + int(HEADER.unpack_from(self._data, place)[1] >> 32 & MAX_LENGTH)
 
-    def _intact(self, place: int, paid: bool = False) -> bool:
-        """`paid` says that the scan will move past this record whatever the answer."""
+    def _intact(self, place: int, passing: bool = False) -> bool:
+        """`passing` says that the scan will move past this record whatever the answer."""
         size = self._size_at(place)
-        if place + size > self._size or (not paid and size > self._spare):
+        if place + size > self._size or (not passing and size > self._spare):
             return False
         checksum = HEADER.unpack_from(self._data, place)[1] & 0xFFFFFFFF
-        self._spare -= 0 if paid else size
+        self._spare -= 0 if passing else size
         return bool(crc32c(self._data[place + CHECKED_FROM : place + size], 0) == checksum)
 
     def _walk(self, place: int) -> None:
@@ -158,7 +157,7 @@ class Resync:
             chained = self._chains(place + size, self._point)
             # A body that has lost bytes ends early, so the next header may lie anywhere in it.
             self._searched = place + HEADER_BYTES
-            if self._intact(place, paid=chained):
+            if self._intact(place, passing=chained):
                 self.records.append(Record(place, offset, size, kind))
                 self._searched, self._ended = place + size, kind == END
                 if kind == TENSOR:
@@ -177,9 +176,9 @@ class Resync:
                 return self._jump(*anchor)
         place, shift = nearby
         if shift == self._anchored_shift or shift == self._end_shift():
-            self._trial, self._anchored_shift = None, shift
-        elif self._trial is None:
-            self._trial = len(self.records), self._point.offset
+            self._tentative, self._anchored_shift = None, shift
+        elif self._tentative is None:
+            self._tentative = len(self.records), self._point.offset
         self._shift = shift
         return place
 
@@ -201,18 +200,18 @@ class Resync:
     def _after_end(self) -> int | None:
         """Goes on only if what follows shows that the end record was a stored message's."""
         shift = self._end_shift()
-        if self._trial is None:
+        if self._tentative is None:
             if shift is None or shift <= self._shift or self._searched == self._size:
                 return None
             # Just so many bytes are missing that the stored message took the outer one's place.
-            self._trial, self.preamble = (0, PREAMBLE_BYTES), None
+            self._tentative, self.preamble = (0, PREAMBLE_BYTES), None
         anchor = self._anchor()
         return self._jump(*anchor) if anchor else None
 
     def _jump(self, place: int, shift: int) -> int:
-        """Moves to an anchor that the runs on trial, if there are any, did not lead to."""
-        if self._trial:
-            kept, began = self._trial
+        """Moves to an anchor that the tentative runs, if there are any, did not lead to."""
+        if self._tentative:
+            kept, began = self._tentative
             # A stored message starts after `began`, so it would have pushed the anchor further.
             reached = self._point.offset
             if self._ended or not reached <= place + shift < began + reached:
@@ -222,7 +221,7 @@ class Resync:
             self._drop_displaced(place, shift)
         elif shift == 0 and self._first_break is None:
             self._first_break = len(self.records), self._tensor_place
-        self._trial, self._ended = None, False
+        self._tentative, self._ended = None, False
         self._shift = self._anchored_shift = shift
         return place
 
@@ -243,10 +242,7 @@ class Resync:
 
     def _number_at(self, place: int) -> int:
         body = self._data[place + HEADER_BYTES : place + self._size_at(place)]
-        try:
-            return Cursor(body, 0, DEFAULT_LIMITS).varint("tensor number")
-        except DecodeError:
-            return 0
+        return max(leading_number(body), 0)
 
     def _next_preamble(self, start: int) -> int:
         index = bisect_left(self._preambles, max(start, 1))
@@ -269,7 +265,7 @@ class Resync:
 
     def _anchor(self) -> tuple[int, int] | None:
         """The next anchor's place and shift. Each shift's search passes over the data once."""
-        offset = self._trial[1] if self._trial else self._point.offset
+        offset = self._tentative[1] if self._tentative else self._point.offset
         end_shift = self._end_shift()
         for shift in self._anchored_shift, end_shift:
             if shift is None:
@@ -306,7 +302,7 @@ class Resync:
             window = self._data[: min(stop, foreign)]
             moved = min(int(native.find_link(window, start, offset, one)) for one in links)
             moved = moved if moved < len(window) else stop
-            if self._trial:
+            if self._tentative:
                 paired = self._find_pair(max(start, offset - self._shift), stop, self._shift)
                 if paired < moved:
                     return paired, self._shift
