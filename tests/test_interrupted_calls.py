@@ -180,6 +180,20 @@ def test_bytes_that_a_failing_stream_dropped_are_missed(failure, then):
             reader.read()
 
 
+@pytest.mark.parametrize(
+    ("data", "error"), [(DATA[:CUT], gw.TruncatedError), (DATA[:CUT] + DATA, gw.CorruptError)]
+)
+def test_a_reader_that_has_refused_reads_no_more(data, error):
+    stream = io.BytesIO(data)
+    reader = gw.Reader(stream)
+    with pytest.raises(error):
+        reader.read()
+    stream.seek(0)
+    with pytest.raises(error):
+        reader.read()
+    assert stream.tell() == 0
+
+
 def test_a_stream_that_raises_stop_iteration_has_ended_early():
     class OverAnIterator:
         pieces = iter(DATA[:CUT])

@@ -18,7 +18,7 @@ from .segment import Segment, read_segment
 from .wire import records
 from .wire.fields import Cursor
 from .wire.limits import Limits
-from .wire.records import HEADER_BYTES, ChainReader, Preamble, read_preamble, truncated
+from .wire.records import HEADER_BYTES, ChainReader, Preamble, truncated
 from .wire.refusals import refuse
 
 # What counts against max_bytes: every tensor's dense size; entries for the sparse ones; nothing.
@@ -170,11 +170,12 @@ class Parser:
 
     def _check_end(self, count: int, stated_offset: int, offset: int) -> None:
         if count != len(self.keys):
-            raise refuse("end-count", f"the message says {count} tensors, and has {len(self.keys)}")
+            why = f"the message says {count} tensors, and has {len(self.keys)}"
+            raise refuse("end-count", why, offset)
         if self.structure == SINGLE and not count:
-            raise refuse("single", "a message of one tensor holds none")
+            raise refuse("single", "a message of one tensor holds none", offset)
         if stated_offset != offset:
-            raise refuse("end-offset", "the end record is not where it says it is")
+            raise refuse("end-offset", "the end record is not where it says it is", offset)
         self.ended = True
 
     def read_all(self, data: memoryview) -> list[StoredTensor]:
@@ -205,9 +206,3 @@ def as_bytes(data: Buffer) -> memoryview:
             raise InputError(f"a message is bytes or a buffer, not {type(data).__name__}") from None
         return as_bytes(data.cpu().numpy())
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
-
-
-def open_message(data: Buffer) -> tuple[memoryview, Preamble]:
-    """The bytes of a whole message, and its preamble."""
-    view = as_bytes(data)
-    return view, read_preamble(view)

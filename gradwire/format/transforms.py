@@ -57,12 +57,10 @@ class TiledDct(NamedTuple):
         scratch = np.empty(2 * min(self.tile, rows) * min(self.tile, columns) + 64, values.dtype)
         for top, bottom, height in self._tile_runs(rows):
             for left, right, width in self._tile_runs(columns):
-                bases = (
-                    _basis(height, values.dtype)[inverse],
-                    _basis(width, values.dtype)[not inverse],
-                )
+                row_basis = _basis(height, values.dtype)[inverse]
+                column_basis = _basis(width, values.dtype)[not inverse]
                 part = top, bottom, left, right, height, width
-                native.tile_products(values, columns, *part, *bases, scratch)
+                native.tile_products(values, columns, *part, row_basis, column_basis, scratch)
 
     def _tile_runs(self, length: int) -> list[tuple[int, int, int]]:
         """The whole tiles and then the ragged edge, each as start, end and size."""

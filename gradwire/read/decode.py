@@ -9,8 +9,9 @@ from typing import Any
 from ..errors import DecodeError, InputError
 from ..format.base import Base, base_elements, check_digest
 from ..format.header import ADD
-from ..format.parser import Counting, Parser, StoredTensor, open_message
+from ..format.parser import Counting, Parser, StoredTensor, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
+from ..format.wire.records import read_preamble
 from ..format.wire.refusals import out_of_memory
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
@@ -28,8 +29,8 @@ def parse(
     expected: Expected | None = None,
     base: Base | None = None,
 ) -> tuple[int, list[StoredTensor]]:
-    view, preamble = open_message(data)
-    parser = Parser(preamble, limits_or_default(limits, expected is not None), counting, expected)
+    view, limits = as_bytes(data), limits_or_default(limits, expected is not None)
+    parser = Parser(read_preamble(view), limits, counting, expected)
     try:
         tensors = parser.read_all(view)
     except MemoryError:
@@ -37,7 +38,7 @@ def parse(
     if expected:
         expected.check_complete(parser.keys)
     check_digest(base, parser.digest)
-    return preamble.structure, tensors
+    return parser.structure, tensors
 
 
 def decode(
@@ -70,12 +71,10 @@ def decode(
     expected = None if like is None else Expected(like)
     structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, base)
     converters = expected.converters() if expected else {}
-    results = {
-        tensor.key: TensorDecoder(tensor, base, dense, workers).finish(
-            converters.get(tensor.key, convert)
-        )
-        for tensor in tensors
-    }
+    results = {}
+    for tensor in tensors:
+        decoder = TensorDecoder(tensor, base, dense, workers)
+        results[tensor.key] = decoder.finish(converters.get(tensor.key, convert))
     return pack(structure, results)
 
 
@@ -91,9 +90,7 @@ def check_values(tensor: StoredTensor) -> None:
             else:
                 segment.block.elements()
         except (DecodeError, MemoryError) as error:
-            if isinstance(error, DecodeError):
-                error.at(None, segment.offset)
-            raise located(error, tensor) from error.__cause__
+            raise located(error, tensor, segment.offset) from error.__cause__
 
 
 def verify(

@@ -5,9 +5,10 @@ import io
 import pickle
 import threading
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
-from ..errors import DecodeError, GradwireError, InputError
+from ..errors import DecodeError, GradwireError, InputError, TruncatedError
 from ..format.base import Base, check_digest
 from ..format.parser import Counting, Parser, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
@@ -15,7 +16,7 @@ from ..format.wire.metadata import unpack_metadata
 from ..format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, read_preamble, truncated
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Buffer
-from ..tensors.expected import Expected
+from ..tensors.expected import Expected, check_present
 from ..tensors.frameworks import converter_for
 from ..tensors.structure import STRUCTURES, Key
 from ..threads import thread_count
@@ -58,7 +59,6 @@ class Decoder:
         self._failure: GradwireError | None = None
         self._held = bytearray()
         self._due = PREAMBLE_BYTES
-        self._in_body = False
         # Set while a chunk is taken in, and so for ever if that is interrupted.
         self._feeding = False
         self._lock = threading.RLock()
@@ -119,14 +119,13 @@ class Decoder:
         with self._lock:
             if not self._failure:
                 self._check_usable()
-            try:
-                if self._current:
-                    self._current.wait()
-            except (DecodeError, MemoryError) as error:
-                self._refused(error)
-            except BaseException:
+            if self._current:
                 self._feeding = True
-                raise
+                try:
+                    self._current.wait()
+                except (DecodeError, MemoryError) as error:
+                    self._refused(error)
+                self._feeding = False
             memo: dict[int, Any] = {id(self._expected): self._expected}
             # Segments that wait for the rest of a Sparse hold views, which need their own pickler.
             segments = self._parser.open.segments if self._parser and self._parser.open else []
@@ -164,17 +163,11 @@ class Decoder:
                 if len(self._held) == self._due:
                     self._advance(complete)
                 elif not self._parser:
-                    self._check_start()
+                    # A wrong first byte is refused at once, without waiting for the others.
+                    with suppress(TruncatedError):
+                        read_preamble(self._held)
         except (GradwireError, MemoryError) as error:
             raise self._refused(error) from error.__cause__
-
-    def _check_start(self) -> None:
-        """Refuses a wrong first byte at once, without waiting for the rest of the preamble."""
-        try:
-            read_preamble(self._held)
-        except DecodeError as error:
-            if error.refusal != "truncated":
-                raise
 
     def _advance(self, complete: dict[Key, Any]) -> None:
         if not self._parser:
@@ -182,13 +175,13 @@ class Decoder:
             counting: Counting = "dense" if self._dense else "entries"
             self._parser = Parser(preamble, self._limits, counting, self._expected, self._names)
         else:
-            if not self._in_body:
-                self._due, self._in_body = self._parser.chain.header(self._held, 0), True
+            if self._due == HEADER_BYTES:
+                self._due = self._parser.chain.header(self._held, 0)
                 if len(self._held) < self._due:
                     return
             self._take_record(self._parser, complete)
         # A new buffer, since segments that are still being decoded are views of the old one.
-        self._held, self._due, self._in_body = bytearray(), HEADER_BYTES, False
+        self._held, self._due = bytearray(), HEADER_BYTES
 
     def _take_record(self, parser: Parser, complete: dict[Key, Any]) -> None:
         tensor = parser.record(memoryview(self._held), 0, self._due)
@@ -196,7 +189,7 @@ class Decoder:
         if parser.ended:
             if self._expected:
                 self._expected.check_complete(parser.keys)
-            Expected.check_present(self._names or (), parser.keys)
+            check_present(self._names or (), parser.keys)
         elif tensor and self._names is not None and tensor.key not in self._names:
             tensor.segments.clear()
         elif tensor:

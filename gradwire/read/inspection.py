@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from ..format.coders.stored import Stored
 from ..format.header import KIND_NAMES
-from ..format.parser import Parser, StoredTensor, open_message
+from ..format.parser import Parser, StoredTensor, as_bytes
 from ..format.segment import Segment
 from ..format.wire.fields import Cursor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
-from ..format.wire.records import HEADER_BYTES, HEADER_FIELDS, PREAMBLE_FIELDS
+from ..format.wire.records import HEADER_BYTES, HEADER_FIELDS, PREAMBLE_FIELDS, read_preamble
 from ..tensors.dtypes import Buffer
 from ..tensors.structure import STRUCTURES
 
@@ -109,12 +109,12 @@ def _describe(tensor: StoredTensor) -> TensorInfo:
 
 def inspect(data: Buffer, *, limits: Limits | None = None) -> MessageInfo:
     """Checks checksums and layout. It needs no base and no plug-in, and ignores `max_bytes`."""
-    view, preamble = open_message(data)
-    parser = Parser(preamble, limits_or_default(limits), "nothing")
+    view = as_bytes(data)
+    parser = Parser(read_preamble(view), limits_or_default(limits), "nothing")
     tensors = tuple(map(_describe, parser.read_all(view)))
     digest = parser.digest.hex() if parser.digest else None
-    name = STRUCTURES[preamble.structure]
-    return MessageInfo(preamble.version, name, len(view), digest, tensors, parser.metadata)
+    name = STRUCTURES[parser.structure]
+    return MessageInfo(parser.version, name, len(view), digest, tensors, parser.metadata)
 
 
 class Field(NamedTuple):
@@ -128,7 +128,7 @@ class Field(NamedTuple):
 
 def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
     """Every field of a message, in order. Together they cover each byte once."""
-    view, preamble = open_message(data)
+    view = as_bytes(data)
     fields: list[Field] = []
 
     def note(offset: int, layout: dict[str, int]) -> None:
@@ -160,5 +160,6 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
             return super().take(size, field)
 
     note(0, PREAMBLE_FIELDS)
-    Parser(preamble, limits_or_default(limits), "nothing", cursor_type=Tracing).read_all(view)
+    limits = limits_or_default(limits)
+    Parser(read_preamble(view), limits, "nothing", cursor_type=Tracing).read_all(view)
     return fields

@@ -5,8 +5,8 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeVar
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from ..errors import DecodeError, InputError
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _READ_BYTES = 1 << 20
 
 
-class Reader:
+class Reader(Iterator[tuple[Key, Any]], AbstractContextManager["Reader"]):
     """Iterates over the (name, tensor) pairs of one message; outside a mapping, names are numbers.
 
     It reads no byte past the message's end, so another `Reader` on the same stream gets the next
@@ -60,9 +60,8 @@ class Reader:
         self._read = getattr(stream, "read", None) or getattr(stream, "recv", None)
         if self._read is None:
             hint = "; decode() takes bytes" if isinstance(source, bytes | bytearray) else ""
-            raise InputError(
-                f"expected a path, a file or a socket, not {type(source).__name__}{hint}"
-            )
+            kind = type(source).__name__
+            raise InputError(f"expected a path, a file or a socket, not {kind}{hint}")
         if isinstance(stream, io.TextIOBase):
             raise InputError("the file is open for text: open it with 'rb', or use its .buffer")
         self._ready: deque[tuple[Key, Any]] = deque()
@@ -99,9 +98,6 @@ class Reader:
         """All the tensors not yet taken: a mapping, a list or the one tensor."""
         return self._hand_over(self._all_remaining, self._ready.clear)
 
-    def __iter__(self) -> Iterator[tuple[Key, Any]]:
-        return self
-
     def __next__(self) -> tuple[Key, Any]:
         return self._hand_over(self._next_pair, self._ready.popleft)
 
@@ -113,9 +109,6 @@ class Reader:
     def close(self) -> None:
         if self._owned:
             self._owned.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *failure: object) -> None:
         self.close()
@@ -207,9 +200,8 @@ def _read_resuming(stream: Any, reader: Reader) -> Any:
         # A caller who has moved the stream is starting again.
         if position == _position(stream):
             if not same_options(earlier._decoder, reader._decoder):
-                raise InputError(
-                    "an earlier load() stopped in mid-message: give it the same options"
-                )
+                why = "an earlier load() stopped in mid-message"
+                raise InputError(f"{why}: give it the same options")
             earlier._read, reader = reader._read, earlier
         del _unfinished[stream]
     try:

@@ -36,9 +36,8 @@ class TensorDecoder:
         if header.sparse and not dense:
             return
         if len(header.shape) > _NUMPY_MAX_RANK:
-            raise refuse("limit-rank", f"NumPy has no arrays of rank {len(header.shape)}").at(
-                tensor.key
-            )
+            why = f"NumPy has no arrays of rank {len(header.shape)}"
+            raise refuse("limit-rank", why).at(tensor.key)
         base_values = base_elements(base, tensor.key, header) if header.based else None
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
@@ -84,7 +83,9 @@ class TensorDecoder:
         return Sparse(convert(positions), convert(values), header.shape)
 
 
-def located(error: BaseException, tensor: StoredTensor) -> BaseException:
+def located(error: BaseException, tensor: StoredTensor, offset: int | None = None) -> BaseException:
     if isinstance(error, MemoryError):
         error = out_of_memory()
-    return error.at(tensor.key, tensor.offset) if isinstance(error, DecodeError) else error
+    return (
+        error.at(tensor.key, offset or tensor.offset) if isinstance(error, DecodeError) else error
+    )

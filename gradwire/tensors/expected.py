@@ -53,11 +53,10 @@ class Expected:
             raise MismatchError(f"expected {expected}, found {dtype} {shape}").at(key)
 
     def check_complete(self, keys: set[Key]) -> None:
-        self.check_present(self.forms, keys)
+        check_present(self.forms, keys)
 
-    @staticmethod
-    def check_present(wanted: Iterable[Key], keys: set[Key]) -> None:
-        missing = [key for key in wanted if key not in keys]
-        if missing:
-            others = f" and {len(missing) - 1} more" if missing[1:] else ""
-            raise MismatchError(f"the message lacks {quoted(missing[0])}{others}").at(missing[0])
+
+def check_present(wanted: Iterable[Key], keys: set[Key]) -> None:
+    if missing := [key for key in wanted if key not in keys]:
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise MismatchError(f"the message lacks {quoted(missing[0])}{others}").at(missing[0])

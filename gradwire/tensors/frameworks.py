@@ -70,9 +70,8 @@ def from_torch(tensor: Any) -> Array:
         if dtype.name not in _CARRIERS:
             return tensor.numpy(force=True)  # type: ignore[no-any-return]
         carrier = getattr(sys.modules["torch"], _CARRIERS[dtype.name])
-        return np.asarray(tensor.detach().resolve_neg().view(carrier).numpy(force=True)).view(
-            dtype.numpy
-        )
+        carried = tensor.detach().resolve_neg().view(carrier).numpy(force=True)
+        return np.asarray(carried).view(dtype.numpy)
     except (RuntimeError, TypeError, NotImplementedError) as error:
         raise InputError(f"the tensor's values cannot be read: {error}") from None
 
@@ -106,10 +105,6 @@ def to_torch(array: Array) -> Any:
     return torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
 
 
-def _as_it_is(array: Array) -> Array:
-    return array
-
-
 def _to_device(device: Any, array: Array) -> Any:
     return to_torch(array).to(device)
 
@@ -132,15 +127,14 @@ def _in_namespace_of(model: Any, array: Array) -> Any:
 
 def converter_for(framework: str) -> Converter:
     if framework == "numpy":
-        return _as_it_is
+        return np.asarray
     if framework != "torch":
         raise InputError(f"framework must be 'numpy' or 'torch', not {framework!r}")
     try:
         import torch  # noqa: F401
     except ImportError:
-        raise InputError(
-            "framework='torch' needs torch: install gradwire's extra `torch`"
-        ) from None
+        why = "framework='torch' needs torch: install gradwire's extra `torch`"
+        raise InputError(why) from None
     return to_torch
 
 
@@ -151,5 +145,5 @@ def converter_like(model: Any) -> Converter:
         device = model.device
         return to_torch if device.type in ("cpu", "meta") else partial(_to_device, device)
     if isinstance(model, np.ndarray | np.generic) or not hasattr(model, "__array_namespace__"):
-        return _as_it_is
+        return np.asarray
     return partial(_in_namespace_of, model)

@@ -256,3 +256,25 @@ def test_a_preamble_that_no_link_proves_does_not_name_a_tensor(names, stated):
     found = gw.salvage(data)
     assert (found.structure, list(found.intact)) == (None, [1])
     assert found.intact[1].tolist() == [1] * 4
+
+
+def test_a_record_that_the_parser_refuses_costs_its_tensor_for_the_same_reason():
+    def stored(number, name, dtype=ids.UINT8):
+        segment = tensors.segment(blocks.raw(ids.UINT8, b"x"))
+        body = tensors.tensor(dtype, [1], [ids.REPLACE], segment, number=number, name=name)
+        return ids.TENSOR, body
+
+    after_last = ids.SEGMENT, tensors.later_segment(1, tensors.segment(blocks.raw(ids.UINT8, b"y")))
+    for faulty, name in [
+        ([stored(1, b"a")], "a"),
+        ([stored(1, b"\xff")], None),
+        ([stored(1, b"b", dtype=99)], "b"),
+        ([stored(1, b"b"), after_last], "b"),
+    ]:
+        data = records.message([stored(0, b"a"), *faulty, stored(2, b"c")], ids.MAPPING)
+        with pytest.raises(gw.DecodeError) as refusal:
+            gw.decode(data)
+        found = gw.salvage(data)
+        (lost,) = found.lost_tensors
+        assert (list(found.intact), lost.numbers, lost.name) == (["a", "c"], range(1, 2), name)
+        assert lost.reason.startswith(refusal.value.args[0])

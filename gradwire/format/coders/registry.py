@@ -27,14 +27,8 @@ class Coder(Protocol):
         """Must give `size` bytes, and never build many more. Any exception means corrupt data."""
 
 
-_coders: dict[str, Coder] = {}
-_RESERVED = ("auto", *DEFINED_IN_FULL, "zstd", "deflate")
-
-
-def _add(coder: Coder) -> None:
-    if not all(callable(getattr(coder, method, None)) for method in ("compress", "decompress")):
-        raise CodecError("a coder needs compress(data) and decompress(data, size)")
-    _coders[coder.name] = coder
+_coders: dict[str, Coder] = {Zstd.name: Zstd(), Deflate.name: Deflate()}
+_RESERVED = ("auto", *DEFINED_IN_FULL, *_coders)
 
 
 def register_coder(coder: Coder) -> None:
@@ -45,7 +39,9 @@ def register_coder(coder: Coder) -> None:
         raise CodecError(f"a coder's name is 1 to 64 of a-z, 0-9, '_', '.' and '-', not {name!r}")
     if name in _RESERVED:
         raise CodecError(f"the coder name {name!r} is taken by the format")
-    _add(coder)
+    if not all(callable(getattr(coder, method, None)) for method in ("compress", "decompress")):
+        raise CodecError("a coder needs compress(data) and decompress(data, size)")
+    _coders[name] = coder
 
 
 def _installed() -> dict[str, object]:
@@ -79,7 +75,3 @@ def find_coder(name: str) -> Coder | None:
         except Exception as error:
             raise CodecError(f"the installed coder {name!r} failed to load: {error!r}") from error
     return _coders.get(name)
-
-
-_add(Zstd())
-_add(Deflate())

@@ -70,9 +70,8 @@ class Cursor:
                     return value
         except IndexError:
             raise self._short(field) from None
-        raise refuse(
-            "varint", f"the {field} is not a shortest 64-bit varint", self.origin + self.at
-        )
+        why = f"the {field} is not a shortest 64-bit varint"
+        raise refuse("varint", why, self.origin + self.at)
 
     def take(self, size: int, field: str) -> memoryview:
         at = self.at

@@ -26,7 +26,6 @@ from .ranges import Place, proven_ranges
 from .result import LostBytes, LostTensors, PartialTensor, Salvaged
 from .resync import Record, Resync
 
-_LINK_BYTES = 4
 _NO_RECORD = "the tensor record is damaged or missing"
 # No real message has this many tensors, and a range of more may have no len().
 _MAX_COUNT = 1 << 62
@@ -52,9 +51,8 @@ def salvage(
 def _lost_bytes(data: memoryview, resync: Resync, structure: int | None) -> list[LostBytes]:
     found, place, offset = resync.records, 0, 0
     if resync.end_link_lost and found and (end := found[-1]).kind == records.END:
-        rest = Record(
-            end.place + _LINK_BYTES, end.offset + _LINK_BYTES, end.size - _LINK_BYTES, end.kind
-        )
+        link = records.HEADER_FIELDS["record link"]
+        rest = Record(end.place + link, end.offset + link, end.size - link, end.kind)
         found = [*found[:-1], rest]
     if structure is not None:
         possible = [resync.preamble] if resync.preamble else records.known_preambles()

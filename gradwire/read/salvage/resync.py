@@ -17,26 +17,10 @@ from typing import NamedTuple
 
 from ..._kernels import native
 from ...errors import DecodeError
+from ...format.wire import records
 from ...format.wire.fields import Cursor
 from ...format.wire.limits import DEFAULT_LIMITS
-from ...format.wire.records import (
-    CHECKED_FROM,
-    END,
-    HEADER,
-    HEADER_BYTES,
-    MAGIC,
-    MAX_LENGTH,
-    PREAMBLE_BYTES,
-    SEGMENT,
-    TENSOR,
-    Preamble,
-    crc32c,
-    known_preambles,
-    leading_number,
-    link_of,
-    read_end,
-    read_preamble,
-)
+from ...format.wire.records import HEADER, HEADER_BYTES, PREAMBLE_BYTES, crc32c
 
 _FIRST_WINDOW = 256
 # Each of many overlapping headers may claim 16 MiB. Checksums that do not advance the scan may
@@ -64,10 +48,13 @@ def _end_offset(data: memoryview, place: int) -> int | None:
     """The offset that an end record states, if one runs from `place` to the end of the data."""
     fields = HEADER.unpack_from(data, place)[1]
     body = data[place + HEADER_BYTES :]
-    if fields != crc32c(data[place + CHECKED_FROM :], 0) | (len(body) | END << 24) << 32:
+    if (
+        fields
+        != crc32c(data[place + records.CHECKED_FROM :], 0) | (len(body) | records.END << 24) << 32
+    ):
         return None
     try:
-        offset = read_end(Cursor(body, 0, DEFAULT_LIMITS))[1]
+        offset = records.read_end(Cursor(body, 0, DEFAULT_LIMITS))[1]
     except DecodeError:
         return None
     return None if offset >> 63 else offset
@@ -78,21 +65,21 @@ class Resync:
 
     def __init__(self, data: memoryview) -> None:
         self.records: list[Record] = []
-        self.preamble: Preamble | None = None
+        self.preamble: records.Preamble | None = None
         # An end record proves its own offset, so it is kept even if its link is wrong.
         self.end_link_lost = False
         self._data, self._size = data, len(data)
         self._spare = _SPARE_PASSES * len(data)
-        self._first_links = {crc32c(one.write(), 0): one for one in known_preambles()}
+        self._first_links = {crc32c(one.write(), 0): one for one in records.known_preambles()}
         versions = bytes({one.version for one in self._first_links.values()})
-        starts = re.finditer(b"%b[%b]" % (re.escape(MAGIC), re.escape(versions)), data)
+        starts = re.finditer(b"%b[%b]" % (re.escape(records.MAGIC), re.escape(versions)), data)
         self._preambles = [match.start() for match in starts]
         self._pairs: dict[int, int] = {}
         self._end: Record | None = None
         # Two varints take from 2 to 20 bytes.
         for size in range(HEADER_BYTES + 2, min(HEADER_BYTES + 20, len(data)) + 1):
             if (offset := _end_offset(data, len(data) - size)) is not None:
-                self._end = Record(len(data) - size, offset, size, END)
+                self._end = Record(len(data) - size, offset, size, records.END)
 
         self._point = _Point(PREAMBLE_BYTES, 0)
         self._shift = self._anchored_shift = 0
@@ -125,17 +112,21 @@ class Resync:
     def _refuse_newer(self) -> None:
         """An unassigned version or structure that is not damage may change what anything means."""
         stated = crc32c(self._data[:PREAMBLE_BYTES], 0)
-        if self._data[:4] == MAGIC and self._chains(PREAMBLE_BYTES, _Point(PREAMBLE_BYTES, stated)):
-            read_preamble(self._data)
+        if self._data[:4] == records.MAGIC and self._chains(
+            PREAMBLE_BYTES, _Point(PREAMBLE_BYTES, stated)
+        ):
+            records.read_preamble(self._data)
 
     def _chains(self, place: int, point: _Point) -> bool:
         if place + HEADER_BYTES > self._size:
             return False
         link, fields = HEADER.unpack_from(self._data, place)
-        return bool(link == link_of(point.offset, point.link, fields))
+        return bool(link == records.link_of(point.offset, point.link, fields))
 
     def _size_at(self, place: int) -> int:
-        return HEADER_BYTES + int(HEADER.unpack_from(self._data, place)[1] >> 32 & MAX_LENGTH)
+        return HEADER_BYTES + int(
+            HEADER.unpack_from(self._data, place)[1] >> 32 & records.MAX_LENGTH
+        )
 
     def _intact(self, place: int, passing: bool = False) -> bool:
         """`passing` says that the scan will move past this record whatever the answer."""
@@ -144,14 +135,14 @@ class Resync:
             return False
         checksum = HEADER.unpack_from(self._data, place)[1] & 0xFFFFFFFF
         self._spare -= 0 if passing else size
-        return bool(crc32c(self._data[place + CHECKED_FROM : place + size], 0) == checksum)
+        return bool(crc32c(self._data[place + records.CHECKED_FROM : place + size], 0) == checksum)
 
     def _walk(self, place: int) -> None:
         """Follows the chain from a proven header until it breaks or ends."""
         chained = True
         while chained and not self._ended:
             link, fields = HEADER.unpack_from(self._data, place)
-            size, kind = HEADER_BYTES + (fields >> 32 & MAX_LENGTH), fields >> 56
+            size, kind = HEADER_BYTES + (fields >> 32 & records.MAX_LENGTH), fields >> 56
             offset = place + self._shift
             self._point = _Point(offset + size, link)
             chained = self._chains(place + size, self._point)
@@ -159,8 +150,8 @@ class Resync:
             self._searched = place + HEADER_BYTES
             if self._intact(place, passing=chained):
                 self.records.append(Record(place, offset, size, kind))
-                self._searched, self._ended = place + size, kind == END
-                if kind == TENSOR:
+                self._searched, self._ended = place + size, kind == records.END
+                if kind == records.TENSOR:
                     self._tensor_place = place
             place += size
 
@@ -228,21 +219,25 @@ class Resync:
     def _drop_displaced(self, place: int, missing: int) -> None:
         """Losing as many bytes as lay before a stored message puts its records at shift 0."""
         kind = self._data[place + HEADER_BYTES - 1]
-        if self._first_break and (kind == SEGMENT or self._ended):
+        if self._first_break and (kind == records.SEGMENT or self._ended):
             kept, least = self._first_break
             if missing > least:
                 del self.records[kept:]
-        latest = next((r for r in reversed(self.records) if r.kind == TENSOR), None)
-        if latest and kind in (TENSOR, SEGMENT, END) and self._intact(place):
+        latest = next((r for r in reversed(self.records) if r.kind == records.TENSOR), None)
+        if (
+            latest
+            and kind in (records.TENSOR, records.SEGMENT, records.END)
+            and self._intact(place)
+        ):
             # With no break to show where it began, only numbers that go back betray it.
-            due = self._number_at(latest.place) + (kind != SEGMENT)
+            due = self._number_at(latest.place) + (kind != records.SEGMENT)
             if self._number_at(place) < due:
                 self.records.clear()
                 self.preamble = None
 
     def _number_at(self, place: int) -> int:
         body = self._data[place + HEADER_BYTES : place + self._size_at(place)]
-        return max(leading_number(body), 0)
+        return max(records.leading_number(body), 0)
 
     def _next_preamble(self, start: int) -> int:
         index = bisect_left(self._preambles, max(start, 1))
