@@ -16,6 +16,155 @@ def blank(size: int, /) -> bytes: ...
 def call_exactly(function: Callable[[], _T], /) -> _T: ...
 def __getattr__(name: str) -> Callable[..., int]: ...
 
+# api/affine.h
+
+def affine_quantize(
+    values: NDArray[np.float32 | np.float64],
+    group: int,
+    levels: int,
+    symmetric: bool,
+    stochastic: bool,
+    key: int,
+    fixed_range: bool,
+    low: float,
+    high: float,
+    scales: NDArray[np.float32 | np.float64],
+    zero_points: _Buffer,
+    codes: _Buffer,
+) -> int:
+    """Fits a scale and a zigzagged zero point to each group of values, and rounds to `levels`
+    levels. With `fixed_range` every group covers `low` to `high`, and the values are not
+    checked."""
+
+def affine_expand(
+    codes: _Buffer,
+    group: int,
+    scales: _Buffer,
+    zero_points: _Buffer,
+    sum: NDArray[np.float32 | np.float64],
+    add: bool,
+) -> int:
+    """Writes the decoded values to `sum`, or adds them. `scales` has a real for each group, and
+    `zero_points` a zigzagged integer for each group or one for all."""
+
+# api/classes.h
+
+LOG_SCALES: int
+
+class LogScaleRange(NamedTuple):
+    lowest: int
+    length: int
+
+class ClassStatistics(NamedTuple):
+    first: int
+    entropy: float
+    costly_values: float
+    mean: float
+    variance: float
+
+def log_scales(
+    scales: NDArray[np.float32],
+    log_scales: _Buffer,
+    counts: NDArray[np.float64],
+) -> LogScaleRange:
+    """Each line's log scale, counted from the lowest, and how many lines have each. `counts` has
+    room for LOG_SCALES."""
+
+def weigh_classes(
+    counts: NDArray[np.float64],
+    costs: NDArray[np.float64],
+    line_length: float,
+) -> ClassStatistics:
+    """What decides whether classes would pay. `counts` has the lines at each log scale, and `costs`
+    the bits that one line takes at each, from the highest down."""
+
+def make_classes(
+    log_scales: _Buffer,
+    first: int,
+    shift_down: int,
+    shift_up: int,
+    classes: _Buffer,
+    counts: NDArray[np.float64],
+) -> int:
+    """classes = max(log_scales - first, 0) >> shift_down << shift_up, and how many lines have each.
+    `counts` has room for LOG_SCALES."""
+
+# api/factors.h
+
+MATMUL_RUN: int
+MATMUL_SHORT_SIDE: int
+
+def matmul(
+    p: NDArray[np.float32],
+    p_transposed: bool,
+    q: NDArray[np.float32],
+    q_transposed: bool,
+    inner: int,
+    rough: bool,
+    out: NDArray[np.float32],
+    scratch: _Buffer,
+) -> int:
+    """out = p q, where `inner` is the side that they share, and the shorter side of `out` is at
+    most MATMUL_SHORT_SIDE. A `rough` product is twice as fast, and good to about 10 bits."""
+
+def matmul_scratch() -> int: ...
+def diagonalize(gram: NDArray[np.float32], rotation: NDArray[np.float32]) -> int:
+    """Jacobi's method: finds an orthonormal rotation R, and makes the Gram matrix G into R G R^T.
+    What is left off the diagonal costs little, so a correlation of 2% is left alone."""
+
+def orthonormalizer(
+    gram: NDArray[np.float32],
+    out: NDArray[np.float32],
+    scratch: NDArray[np.float64],
+) -> int:
+    """With the Gram matrix G = L L^T, out = L^-1. A row that adds nothing to those before it gets
+    zeros."""
+
+def orthonormalizer_scratch(rows: int) -> int: ...
+def factor_quantize(
+    matrix: NDArray[np.float32],
+    multipliers: NDArray[np.float64],
+    offset: float,
+    codes: NDArray[np.uint16],
+    sums: NDArray[np.float64],
+) -> int:
+    """Zigzagged codes for each row times its multiplier, with `offset` added to a magnitude before
+    it is rounded down. `sums` gets each row's sum of code * scaled value, then each one's of
+    code^2."""
+
+# api/floats.h
+
+def widen(elements: _Buffer, dtype_id: int, out: NDArray[np.float32]) -> int:
+    """Converts to float32, exactly."""
+
+def narrow(values: NDArray[np.float32], dtype_id: int, out: _Buffer) -> int:
+    """Rounds to the nearest element, saturating. Refuses values that are not finite."""
+
+# api/grid_quantize.h
+
+class GridErrors(NamedTuple):
+    squared_error: float
+    count_1: float
+    count_2: float
+    count_3: float
+    offset_1: float
+    offset_2: float
+    offset_3: float
+
+def grid_quantize(
+    matrix: NDArray[np.float32 | np.float64],
+    step: float,
+    trellis: bool,
+    row_z: NDArray[np.float32],
+    column_z: NDArray[np.float32],
+    cap: float,
+    codes: _Buffer,
+    measure_errors: bool,
+) -> GridErrors:
+    """Rounds to multiples of `step`, weighing error against bits as grid_quantize.c describes. A
+    value's z is its row's times its column's. The result is zeros unless `measure_errors` is set,
+    and for a large matrix is scaled up from a sample."""
+
 # api/lowrank.h
 
 def lowrank_expand(
@@ -33,6 +182,99 @@ def lowrank_expand(
     real."""
 
 def lowrank_expand_scratch(rank: int, columns: int) -> int: ...
+
+# api/margins.h
+
+class EnergyEstimate(NamedTuple):
+    largest: float
+    squares: float
+
+def margins(
+    matrix: NDArray[np.float32 | np.float64],
+    factor: float,
+    row_scales: NDArray[np.float32],
+    column_scales: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> float:
+    """Fits |factor * x| ~ row scale * column scale, with column scales that average 1. Gives the
+    largest of those magnitudes."""
+
+def margins_scratch(columns: int) -> int: ...
+def rough_energy(values: NDArray[np.float32]) -> EnergyEstimate:
+    """The largest magnitude, which is finite only if all are, and the sum of squares. That is taken
+    in float32, and so is good to about six digits if the squares neither overflow nor vanish."""
+
+# api/planes.h
+
+def planes_split(elements: _Buffer, rotate: bool, planes: _Buffer) -> int:
+    """Writes the planes one after another, lowest first."""
+
+def planes_join(
+    elements: _Buffer,
+    rotate: bool,
+    plane_0: _Buffer,
+    plane_1: _Buffer,
+    plane_2: _Buffer,
+    plane_3: _Buffer,
+    plane_4: _Buffer,
+    plane_5: _Buffer,
+    plane_6: _Buffer,
+    plane_7: _Buffer,
+) -> int:
+    """The inverse of planes_split. Planes beyond the size of an element are not read."""
+
+# api/positions.h
+
+def gaps_encode(positions: NDArray[np.uint64 | np.int64], start: int, gaps: _Buffer) -> int:
+    """How many places are skipped before each position."""
+
+def positions_decode(
+    symbols: _Buffer,
+    are_gaps: bool,
+    start: int,
+    span: int,
+    positions: NDArray[np.uint64 | np.int64],
+) -> int:
+    """Reads gaps, or else offsets from `start`."""
+
+def bitmap_encode(positions: NDArray[np.uint64 | np.int64], start: int, bitmap: _Buffer) -> int:
+    """Sets the positions' bits in a bitmap that starts as zeros."""
+
+def bitmap_decode(
+    bitmap: _Buffer,
+    start: int,
+    span: int,
+    positions: NDArray[np.uint64 | np.int64],
+) -> int:
+    """Gives how many positions there are."""
+
+def seeded_draw(seed: int, span: int, count: int, bitmap: _Buffer) -> int:
+    """Sets the bits of the spec's draw of `count` places, in a bitmap that starts as zeros."""
+
+def seeded_split(
+    seed: int,
+    d: int,
+    k: int,
+    order: int,
+    counts: NDArray[np.uint64 | np.int64],
+) -> int:
+    """Draws k distinct positions below d, and counts those in each span of 2^order places. `counts`
+    starts as zeros."""
+
+# api/rice.h
+
+class RiceCode(NamedTuple):
+    bits: int
+    shift: int
+
+def rice_plan(symbols: _Buffer, width: int) -> RiceCode:
+    """The best shift, and the bits that the symbols take with it."""
+
+def rice_encode(symbols: _Buffer, width: int, shift: int, out: _Buffer) -> int:
+    """Gives the bytes written."""
+
+def rice_decode(data: _Buffer, width: int, shift: int, symbols: _Buffer) -> int:
+    """Fills `symbols`, and refuses data that they do not use up exactly."""
 
 # api/statistics.h
 
@@ -83,3 +325,141 @@ def blend(
     out: NDArray[np.float32 | np.float64],
 ) -> float:
     """out = factor * x + y, where `out` may be x or y. Gives the sum of squares of `out`."""
+
+# api/sums.h
+
+class ChangedEnergy(NamedTuple):
+    before: float
+    after: float
+
+def scatter(values: _Buffer, positions: NDArray[np.uint64 | np.int64], out: _Buffer) -> int:
+    """out[positions] = values"""
+
+def add_values(values: _Buffer, sum: NDArray[np.float32 | np.float64], add: bool) -> int:
+    """Writes the values to `sum`, or adds them, saturating. They are float32 or of the sum's type,
+    and need not be aligned. Refuses values that are not finite."""
+
+def clamp(values: NDArray[np.float32 | np.float64]) -> None:
+    """Turns infinities into the largest finite values, and NaN into zero."""
+
+def subtract_at(
+    values: NDArray[np.float32 | np.float64],
+    positions: NDArray[np.uint64 | np.int64],
+    x: NDArray[np.float32 | np.float64],
+    out: NDArray[np.float32 | np.float64],
+) -> ChangedEnergy:
+    """out[positions] = x[positions] - values, saturating. `out` is x, or empty to change nothing.
+    Gives the sums of squares of those entries."""
+
+def accumulate(
+    values: NDArray[np.float32 | np.float64],
+    positions: NDArray[np.uint64 | np.int64],
+    factor: float,
+    weight: float,
+    pairs: NDArray[np.float32 | np.float64],
+) -> int:
+    """Adds factor * value to each position's sum, and `weight` to its weight unless the value is
+    zero. The two lie side by side in `pairs`, to share a cache line. No positions means 0, 1, 2 and
+    on."""
+
+# api/table.h
+
+def table_expand(
+    codes: _Buffer,
+    group: int,
+    table_size: int,
+    tables: NDArray[np.float32 | np.float64],
+    sum: NDArray[np.float32 | np.float64],
+    add: bool,
+) -> int:
+    """Writes the decoded values to `sum`, or adds them. Each group has a table of `table_size`."""
+
+def bucket(
+    values: NDArray[np.float32 | np.float64],
+    edges: NDArray[np.float32 | np.float64],
+    codes: _Buffer,
+) -> int:
+    """Each value's code is how many of the ascending edges are at or below it."""
+
+def bucket_sums(
+    values: NDArray[np.float32 | np.float64],
+    factor: float,
+    codes: _Buffer,
+    pairs: NDArray[np.float64],
+) -> int:
+    """Adds value * factor, and one, to the sum and the count that are its code's pair."""
+
+def bucket_means(
+    pairs: NDArray[np.float64],
+    unit: float,
+    table: NDArray[np.float32 | np.float64],
+) -> int:
+    """Each pair's sum over its count, times the unit, saturating."""
+
+def even_edges(
+    mean: float,
+    deviation: float,
+    spacing: float,
+    unit: float,
+    edges: NDArray[np.float64],
+) -> None:
+    """Edges `spacing` deviations apart, times the unit. One bucket has the mean at its centre."""
+
+def round_up(edges: NDArray[np.float64], out: NDArray[np.float32 | np.float64]) -> int:
+    """The least reals at or above the edges, so that comparing with them is exact."""
+
+def two_levels(
+    values: NDArray[np.float32 | np.float64],
+    group: int,
+    stochastic: bool,
+    key: int,
+    fixed_range: bool,
+    tables: NDArray[np.float32 | np.float64],
+    codes: _Buffer,
+) -> int:
+    """Rounds to the least or the greatest value of each group, which it writes to `tables`. With
+    `fixed_range` it reads them from there instead, and the values are not checked."""
+
+def natural_round(
+    values: NDArray[np.float32 | np.float64],
+    key: int,
+    out: NDArray[np.float32 | np.float64],
+) -> int:
+    """Rounds to a neighbouring power of two, without bias. Gives 1 if any value may have saturated
+    instead, and refuses values that are not finite."""
+
+def natural_dither(
+    values: NDArray[np.float32 | np.float64],
+    norm: float,
+    levels: int,
+    key: int,
+    codes: _Buffer,
+) -> int:
+    """Rounds value / norm without bias. Code `levels` is zero, and each step away from it is the
+    next of 2^(1 - levels), ..., 1/2, 1."""
+
+# api/transforms.h
+
+def tile_products(
+    matrix: NDArray[np.float32 | np.float64],
+    columns: int,
+    top: int,
+    bottom: int,
+    left: int,
+    right: int,
+    tile_height: int,
+    tile_width: int,
+    left_basis: NDArray[np.float32 | np.float64],
+    right_basis: NDArray[np.float32 | np.float64],
+    scratch: NDArray[np.float32 | np.float64],
+) -> int:
+    """Each tile X in rows `top` to `bottom` and columns `left` to `right` becomes (L X) R, where L
+    and R are the two bases."""
+
+def tile_products_scratch(tile_height: int, tile_width: int) -> int: ...
+def hadamard(values: NDArray[np.float32 | np.float64], order: int) -> int:
+    """The orthonormal Hadamard transform of each block of 2^order values. What remains at the end
+    goes in ever smaller powers of two."""
+
+def flip_signs(values: NDArray[np.float32 | np.float64], seed: int) -> None:
+    """Negates the values that the seed picks."""

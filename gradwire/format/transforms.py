@@ -54,7 +54,8 @@ class TiledDct(NamedTuple):
 
     def apply(self, values: Array, shape: tuple[int, ...], inverse: bool) -> None:
         rows, columns = as_matrix(shape)
-        scratch = np.empty(2 * min(self.tile, rows) * min(self.tile, columns) + 64, values.dtype)
+        size = native.tile_products_scratch(min(self.tile, rows), min(self.tile, columns))
+        scratch = np.empty(size, values.dtype)
         for top, bottom, height in self._tile_runs(rows):
             for left, right, width in self._tile_runs(columns):
                 row_basis = _basis(height, values.dtype)[inverse]

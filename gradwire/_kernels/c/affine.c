@@ -2,17 +2,36 @@
 #ifndef real
 #include "kernel.h"
 
-enum { SYMMETRIC = 1, STOCHASTIC = 2, GIVEN_RANGE = 4 };
+typedef struct {
+    size_t group;
+    int32_t steps;
+    bool symmetric, fixed_range;
+    uint64_t key;
+    double low, high;
+} settings;
 
 #define TEMPLATE "affine.c"
 #include "each_real.h"
 
-/* affine_quantize(values, group, levels, options, key, low, high, scales, zero points, codes)
- * Zero points come out zigzagged. With GIVEN_RANGE every group covers `low` to `high`. */
-KERNEL(affine_quantize) { return BY_REAL(a[0].item, quantize); }
+int64_t gw_affine_quantize(reals_in values, size_t group, size_t levels, bool symmetric,
+                           bool stochastic, uint64_t key, bool fixed_range, double low, double high,
+                           reals_out scales, items_out zero_points, items_out codes) {
+    const size_t n = values.n;
+    REQUIRE(n && group && group <= n && codes.n == n && codes.item <= 2);
+    REQUIRE(levels >= 3 && levels <= 1u << 8 * codes.item && scales.n == (n - 1) / group + 1);
+    REQUIRE(zero_points.item == values.item && zero_points.n == scales.n);
+    const settings s = {group, (int32_t)levels - 1, symmetric, fixed_range, key, low, high};
+    return BY_REAL(values.item, quantize, values.data, n, s, stochastic, scales.data,
+                   zero_points.data, codes);
+}
 
-/* affine_expand(codes, group, scales, zigzagged zero points or one for all, sum, add) */
-KERNEL(affine_expand) { return BY_REAL(a[4].item, expand); }
+int64_t gw_affine_expand(items_in codes, size_t group, bytes_in scales, items_in zero_points,
+                         reals_out sum, bool add) {
+    REQUIRE(codes.n && group && group <= UINT32_MAX && sum.n == codes.n && codes.item <= 2);
+    const size_t groups = (codes.n - 1) / group + 1;
+    REQUIRE(scales.n == groups * sum.item && (zero_points.n == 1 || zero_points.n == groups));
+    return BY_REAL(sum.item, expand, codes, group, scales.data, zero_points, sum.data, add);
+}
 
 #else
 
@@ -76,10 +95,9 @@ INLINE void R(round)(int size, bool stochastic, const real *restrict x, size_t f
     }
 }
 
-INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
-    const real *x = a[0].data;
-    const size_t n = a[0].n, group = a[1].i, groups = a[7].n;
-    const int32_t steps = (int32_t)a[2].i - 1;
+INLINE int64_t R(quantize_to)(int size, bool stochastic, const real *x, size_t n, settings s,
+                              real *scales, word *zero_points, void *codes) {
+    const size_t group = s.group, groups = (n - 1) / group + 1;
     /* A batch of groups goes through each stage together, so that the long chains of one group's
      * divisions overlap those of the next. */
     const size_t batch = MAX(MIN(2048 / group, 16), 1);
@@ -90,19 +108,17 @@ INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
         for (size_t k = 0; k < count; k++) {
             size_t from = (first + k) * group;
             real low = 0, high = 0;
-            bool given = a[3].i & GIVEN_RANGE;
             /* Memory is slower than either stage, so each asks for its part of what comes next. */
             prefetch(x + from, 3072 * sizeof(real), MIN(group, 256) / 4 * sizeof(real));
-            if (!given && !R(range)(x + from, MIN(group, n - from), &low, &high))
+            if (!s.fixed_range && !R(range)(x + from, MIN(group, n - from), &low, &high))
                 return GW_NOT_FINITE;
-            lows[k] = given ? a[5].f : low;
-            highs[k] = given ? a[6].f : high;
+            lows[k] = s.fixed_range ? s.low : low;
+            highs[k] = s.fixed_range ? s.high : high;
         }
         for (size_t k = 0; k < count; k++) {
-            grids[k] = R(fit)(lows[k], highs[k], steps, a[3].i & SYMMETRIC);
-            ((real *)a[7].data)[first + k] = grids[k].scale;
-            ((word *)a[8].data)[first + k] =
-                (word)grids[k].zero << 1 ^ (0 - (word)(grids[k].zero < 0));
+            grids[k] = R(fit)(lows[k], highs[k], s.steps, s.symmetric);
+            scales[first + k] = grids[k].scale;
+            zero_points[first + k] = (word)grids[k].zero << 1 ^ (0 - (word)(grids[k].zero < 0));
         }
         for (size_t k = 0; k < count; k++) {
             size_t end = MIN((first + k + 1) * group, n);
@@ -111,31 +127,28 @@ INLINE int64_t R(quantize_to)(int size, bool stochastic, const gw_arg *a) {
                 size_t asked = from == (first + k) * group ? (stop - from) / 4 : 0;
                 prefetch(x + from, (3072 + asked) * sizeof(real),
                          (stop - from - asked) * sizeof(real));
-                R(round)(size, stochastic, x, from, stop, grids[k], steps, a[4].i, a[9].data);
+                R(round)(size, stochastic, x, from, stop, grids[k], s.steps, s.key, codes);
             }
         }
     }
     return 0;
 }
 
-static int64_t R(quantize)(const gw_arg *a) {
-    const size_t n = a[0].n, group = a[1].i;
-    REQUIRE(n && group && group <= n && a[9].n == n && a[9].item <= 2);
-    REQUIRE(a[2].i >= 3 && a[2].i <= 1u << 8 * a[9].item);
-    REQUIRE(a[7].item == sizeof(real) && a[7].n == (n - 1) / group + 1);
-    REQUIRE(a[8].item == sizeof(real) && a[8].n == a[7].n);
-    if (a[3].i & STOCHASTIC)
-        return a[9].item == 1 ? R(quantize_to)(1, true, a) : R(quantize_to)(2, true, a);
-    return a[9].item == 1 ? R(quantize_to)(1, false, a) : R(quantize_to)(2, false, a);
+static int64_t R(quantize)(const real *x, size_t n, settings s, bool stochastic, real *scales,
+                           word *zero_points, items_out codes) {
+    if (codes.item == 1)
+        return stochastic ? R(quantize_to)(1, true, x, n, s, scales, zero_points, codes.data)
+                          : R(quantize_to)(1, false, x, n, s, scales, zero_points, codes.data);
+    return stochastic ? R(quantize_to)(2, true, x, n, s, scales, zero_points, codes.data)
+                      : R(quantize_to)(2, false, x, n, s, scales, zero_points, codes.data);
 }
 
-INLINE int64_t R(expand_from)(int size, bool add, const gw_arg *a) {
-    const void *restrict codes = a[0].data;
-    real *restrict sum = a[4].data;
-    const size_t n = a[0].n, group = a[1].i;
+INLINE int64_t R(expand_from)(int size, bool add, const void *restrict codes, size_t n,
+                              size_t group, const void *scales, items_in zeros,
+                              real *restrict sum) {
     for (size_t g = 0, from = 0; from < n; g++, from += group) {
-        const real scale = R(from_bits)((word)load(sizeof(real), a[2].data, g));
-        const word zero = (word)unzigzag64(load((int)a[3].item, a[3].data, a[3].n > 1 ? g : 0));
+        const real scale = R(from_bits)((word)load(sizeof(real), scales, g));
+        const word zero = (word)unzigzag64(load((int)zeros.item, zeros.data, zeros.n > 1 ? g : 0));
         if (R(key)(scale) > R(key)(REAL_MAX)) return GW_NOT_FINITE;
         const size_t end = MIN(from + group, n);
         prefetch(sum + from, 4096, MIN(group, 256) * sizeof(real));
@@ -145,14 +158,13 @@ INLINE int64_t R(expand_from)(int size, bool add, const gw_arg *a) {
     return 0;
 }
 
-static int64_t R(expand)(const gw_arg *a) {
-    const size_t n = a[0].n, group = a[1].i;
-    REQUIRE(n && group && group <= UINT32_MAX && a[4].n == n && a[0].item <= 2);
-    const size_t groups = (n - 1) / group + 1;
-    REQUIRE(bytes_of(a[2]) == groups * sizeof(real) && (a[3].n == 1 || a[3].n == groups));
-    REQUIRE(a[3].item <= 8 && !(a[3].item & (a[3].item - 1)));
-    if (a[5].i) return a[0].item == 1 ? R(expand_from)(1, true, a) : R(expand_from)(2, true, a);
-    return a[0].item == 1 ? R(expand_from)(1, false, a) : R(expand_from)(2, false, a);
+static int64_t R(expand)(items_in codes, size_t group, const void *scales, items_in zeros,
+                         real *sum, bool add) {
+    if (codes.item == 1)
+        return add ? R(expand_from)(1, true, codes.data, codes.n, group, scales, zeros, sum)
+                   : R(expand_from)(1, false, codes.data, codes.n, group, scales, zeros, sum);
+    return add ? R(expand_from)(2, true, codes.data, codes.n, group, scales, zeros, sum)
+               : R(expand_from)(2, false, codes.data, codes.n, group, scales, zeros, sum);
 }
 
 #endif

@@ -52,8 +52,8 @@ static bool order_arguments(const gw_kernel *kernel, PyObject *const *given, siz
 
 static bool scalar_from_python(gw_kind kind, PyObject *given, gw_arg *arg) {
     if (kind == GW_FLOAT) return (arg->f = PyFloat_AsDouble(given)) != -1 || !PyErr_Occurred();
-    arg->i = kind == GW_BOOL ? (uint64_t)PyObject_IsTrue(given)
-                             : PyLong_AsUnsignedLongLongMask(given);
+    arg->i =
+        kind == GW_BOOL ? (uint64_t)PyObject_IsTrue(given) : PyLong_AsUnsignedLongLongMask(given);
     return arg->i != (uint64_t)-1 || !PyErr_Occurred();
 }
 

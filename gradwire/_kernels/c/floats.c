@@ -9,11 +9,11 @@ typedef struct {
     bool has_infinity;
 } format;
 
-#define BY_FORMAT(id, f)                                                                           \
-    ((id) == 2   ? f((format){2, 5, 10, 0x7BFF, true}, a)                                          \
-     : (id) == 3 ? f((format){2, 8, 7, 0x7F7F, true}, a)                                           \
-     : (id) == 4 ? f((format){1, 4, 3, 0x7E, false}, a)                                            \
-     : (id) == 5 ? f((format){1, 5, 2, 0x7B, true}, a)                                             \
+#define BY_FORMAT(id, f, ...)                                                                      \
+    ((id) == 2   ? f((format){2, 5, 10, 0x7BFF, true}, __VA_ARGS__)                                \
+     : (id) == 3 ? f((format){2, 8, 7, 0x7F7F, true}, __VA_ARGS__)                                 \
+     : (id) == 4 ? f((format){1, 4, 3, 0x7E, false}, __VA_ARGS__)                                  \
+     : (id) == 5 ? f((format){1, 5, 2, 0x7B, true}, __VA_ARGS__)                                   \
                  : GW_MISUSE)
 
 typedef union {
@@ -26,11 +26,10 @@ enum { INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000 };
 /* What to add to a float32's bits to turn the format's exponent bias into its own. */
 INLINE int32_t rebias(format f) { return (128 - (1 << (f.exponent - 1))) << 23; }
 
-INLINE int64_t widen(format f, const gw_arg *a) {
-    const void *restrict narrow = a[0].data;
-    uint32_t *restrict wide = a[2].data;
-    const size_t n = a[0].n;
-    REQUIRE(a[0].item == (size_t)f.size && a[2].item == 4 && a[2].n == n);
+INLINE int64_t widen(format f, items_in elements, uint32_t *restrict wide) {
+    const void *restrict narrow = elements.data;
+    const size_t n = elements.n;
+    REQUIRE(!n || elements.item == (size_t)f.size);
     const int top = 8 * f.size - 1;
     const single unit = {.bits = rebias(f) + (1 - f.fraction) * (1 << 23)};
     for (size_t i = 0; i < n; i++) {
@@ -48,14 +47,15 @@ INLINE int64_t widen(format f, const gw_arg *a) {
     return 0;
 }
 
-/* widen(elements, dtype id, float32 out) */
-KERNEL(widen) { return BY_FORMAT(a[1].i, widen); }
+int64_t gw_widen(items_in elements, size_t dtype_id, f32_out out) {
+    REQUIRE(out.n == elements.n);
+    return BY_FORMAT(dtype_id, widen, elements, (uint32_t *)out.data);
+}
 
-INLINE int64_t narrow(format f, const gw_arg *a) {
-    const uint32_t *restrict wide = a[0].data;
-    void *restrict narrow = a[2].data;
-    const size_t n = a[0].n;
-    REQUIRE(a[2].item == (size_t)f.size && a[0].item == 4 && a[2].n == n);
+INLINE int64_t narrow(format f, const uint32_t *restrict wide, items_out elements) {
+    void *restrict narrow = elements.data;
+    const size_t n = elements.n;
+    REQUIRE(!n || elements.item == (size_t)f.size);
     const int dropped = 23 - f.fraction;
     /* A float whose last place is the format's least subnormal: adding it does the rounding. */
     const single shifter = {.bits = rebias(f) + ((dropped + 1) << 23)};
@@ -75,5 +75,7 @@ INLINE int64_t narrow(format f, const gw_arg *a) {
     return most < INFINITY_BITS ? 0 : GW_NOT_FINITE;
 }
 
-/* narrow(float32 values, dtype id, elements out) */
-KERNEL(narrow) { return BY_FORMAT(a[1].i, narrow); }
+int64_t gw_narrow(f32_in values, size_t dtype_id, items_out out) {
+    REQUIRE(out.n == values.n);
+    return BY_FORMAT(dtype_id, narrow, (const uint32_t *)values.data, out);
+}

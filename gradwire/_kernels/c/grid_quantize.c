@@ -22,6 +22,13 @@ typedef struct {
     uintptr_t next; /* where the next window's values lie */
 } window;
 
+typedef struct {
+    const float *row_z, *column_z;
+    size_t columns;
+    float cap;
+    bool trellis;
+} settings;
+
 typedef union {
     float value;
     int32_t bits;
@@ -175,25 +182,29 @@ INLINE int64_t put_codes(int size, const window *restrict w, size_t n, void *res
 #define TEMPLATE "grid_quantize.c"
 #include "each_real.h"
 
-/* grid_quantize(matrix, step, trellis, z of each row, z of each column, cap, codes, sums or
- * nothing) */
-KERNEL(grid_quantize) { return BY_REAL(a[0].item, quantize); }
+int64_t gw_grid_quantize(reals_in matrix, double step, bool trellis, f32_in row_z, f32_in column_z,
+                         double cap, items_out codes, bool measure_errors, gw_grid_errors *result) {
+    const size_t n = matrix.n, columns = column_z.n;
+    REQUIRE(columns && n % columns == 0 && n / columns == row_z.n);
+    REQUIRE(codes.n == n && codes.item <= 4);
+    const settings s = {row_z.data, column_z.data, columns, (float)cap, trellis};
+    double sums[1 + 2 * CENTROIDS] = {0};
+    BY_REAL(matrix.item, quantize, matrix.data, 1 / step, s, codes, measure_errors ? sums : NULL);
+    *result = (gw_grid_errors){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6]};
+    return 0;
+}
 
 #else
 
-static int64_t R(quantize)(const gw_arg *a) {
-    const size_t n = a[0].n, columns = a[4].n;
-    const float *row_z = a[3].data, *column_z = a[4].data, cap = (float)a[5].f;
-    REQUIRE(a[3].item == 4 && a[4].item == 4 && columns && n % columns == 0 &&
-            n / columns == a[3].n);
-    REQUIRE(a[6].n == n && a[6].item <= 4);
-    REQUIRE(!a[7].n || (a[7].item == 8 && a[7].n == 1 + 2 * CENTROIDS));
-    const real inverse = (real)(1 / a[1].f), most = (real)0x1p28;
+static int64_t R(quantize)(const real *matrix, real inverse, settings s, items_out codes,
+                           double *sums) {
+    const size_t n = codes.n, columns = s.columns;
+    const real most = (real)0x1p28;
     window w;
     size_t measured = 0;
     memset(w.states, 0, sizeof w.states);
     for (size_t from = 0; from < n; from += WINDOW) {
-        const real *x = (const real *)a[0].data + from;
+        const real *x = matrix + from;
         const size_t run = MIN(n - from, WINDOW), padded = (run + LANES - 1) / LANES * LANES;
         for (size_t i = 0; i < run; i++) {
             const real t = x[i] * inverse;
@@ -203,26 +214,25 @@ static int64_t R(quantize)(const gw_arg *a) {
         for (size_t at = 0, row = from / columns, column = from % columns; at < run;
              row++, column = 0) {
             const size_t part = MIN(run - at, columns - column);
-            for (size_t i = 0; i < part; i++) w.z[at + i] = row_z[row] * column_z[column + i];
+            for (size_t i = 0; i < part; i++) w.z[at + i] = s.row_z[row] * s.column_z[column + i];
             at += part;
         }
         for (size_t i = run; i < padded; i++) w.value[i] = w.z[i] = 0;
         w.next = (uintptr_t)x + WINDOW * sizeof(real);
-        if (a[2].i) {
-            round_on_trellis(&w, padded, cap);
+        if (s.trellis) {
+            round_on_trellis(&w, padded, s.cap);
         } else {
-            round_alone(&w, padded, cap);
+            round_alone(&w, padded, s.cap);
         }
         for (size_t i = run; i < padded; i++) w.below[i] = 0;
         /* An odd stride does not line up with the rows. */
-        if (a[7].n && (n < MEASURE_ALL || from / WINDOW % 5 == 0)) {
-            measure(&w, padded, a[7].data);
+        if (sums && (n < MEASURE_ALL || from / WINDOW % 5 == 0)) {
+            measure(&w, padded, sums);
             measured += run;
         }
-        REQUIRE(!BY_SIZE(a[6].item, put_codes, &w, run, (uint8_t *)a[6].data + from * a[6].item));
+        BY_SIZE(codes.item, put_codes, &w, run, (uint8_t *)codes.data + from * codes.item);
     }
-    for (size_t k = 0; k < a[7].n && measured; k++)
-        ((double *)a[7].data)[k] *= (double)n / (double)measured;
+    for (size_t k = 0; k <= 2 * CENTROIDS && measured; k++) sums[k] *= (double)n / (double)measured;
     return 0;
 }
 

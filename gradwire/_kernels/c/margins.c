@@ -5,18 +5,22 @@
 #define TEMPLATE "margins.c"
 #include "each_real.h"
 
-/* margins(matrix, factor, row scales, column scales and as much again to work in)
- *   -> the float32 bits of the largest magnitude
- * Fits |factor * x| ~ row * column, with columns that average 1. Each line is measured against the
- * other side's scales, so that a few strong rows do not drown what the rest say of the columns. */
-KERNEL(margins) { return BY_REAL(a[0].item, margins); }
+/* A weight for each column. */
+size_t gw_margins_scratch(size_t columns) { return columns; }
 
-/* rough_energy(float32 values, out: largest magnitude, sum of squares)
- * In float32, and so good to about six digits if the squares neither overflow nor vanish. */
-KERNEL(rough_energy) {
-    REQUIRE(a[0].item == 4 && a[1].item == 8 && a[1].n == 2);
-    const float *x = a[0].data;
-    const size_t n = a[0].n;
+int64_t gw_margins(reals_in matrix, double factor, f32_out row_scales, f32_out column_scales,
+                   f32_out scratch, double *result) {
+    const size_t rows = row_scales.n, columns = column_scales.n;
+    REQUIRE(columns && rows && matrix.n / columns == rows);
+    REQUIRE(scratch.n >= gw_margins_scratch(columns));
+    *result = BY_REAL(matrix.item, margins, matrix.data, rows, columns, factor, row_scales.data,
+                      column_scales.data, scratch.data);
+    return 0;
+}
+
+int64_t gw_rough_energy(f32_in values, gw_energy_estimate *result) {
+    const float *x = values.data;
+    const size_t n = values.n;
     double total = 0;
     _Alignas(64) int32_t tops[LANES] = {0};
     size_t from = 0;
@@ -33,9 +37,8 @@ KERNEL(rough_energy) {
     }
     for (; from < n; from++) total += x[from] * x[from], tops[0] = MAX(tops[0], key_f32(x[from]));
     for (int lane = 1; lane < LANES; lane++) tops[0] = MAX(tops[0], tops[lane]);
-    ((double *)a[1].data)[0] = from_bits_f32((uint32_t)tops[0]);
-    ((double *)a[1].data)[1] = total;
-    return tops[0] <= key_f32(FLT_MAX) ? 0 : GW_NOT_FINITE;
+    *result = (gw_energy_estimate){from_bits_f32((uint32_t)tops[0]), total};
+    return 0;
 }
 
 #else
@@ -63,11 +66,10 @@ INLINE float R(scan_row)(const real *restrict x, size_t columns, real factor,
     return mean;
 }
 
-static int64_t R(margins)(const gw_arg *a) {
-    const size_t rows = a[2].n, columns = a[3].n / 2;
-    REQUIRE(a[2].item == 4 && a[3].item == 4 && columns && rows && a[0].n / columns == rows);
-    const real *x = a[0].data, factor = (real)a[1].f;
-    float *row_scales = a[2].data, *sums = a[3].data, *weights = sums + columns;
+/* Each row or column is measured against the other side's scales, so that a few strong rows do not
+ * drown what the rest say of the columns. `sums` ends as the column scales. */
+static float R(margins)(const real *x, size_t rows, size_t columns, real factor, float *row_scales,
+                        float *sums, float *weights) {
     int32_t top = 0;
     for (size_t i = 0; i < columns; i++) weights[i] = 1;
     /* A first look at some rows gives the weights with which to measure them all. */
@@ -86,7 +88,7 @@ static int64_t R(margins)(const gw_arg *a) {
         const float back = weighted > 0 ? (float)(total / weighted) : 0;
         for (size_t y = 0; pass && y < rows; y++) row_scales[y] *= back;
     }
-    return top;
+    return from_bits_f32((uint32_t)top);
 }
 
 #endif

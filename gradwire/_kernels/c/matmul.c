@@ -8,7 +8,7 @@
 #include "pairs.h"
 
 enum { LANES = PAIR_LANES, VECTORS = 3, PANEL = VECTORS * LANES };
-enum { ROWS = VECTOR_BYTES == 64 ? 8 : 4, DEPTH = 128, SHORT = 288 };
+enum { ROWS = VECTOR_BYTES == 64 ? 8 : 4, DEPTH = GW_MATMUL_RUN, SHORT = GW_MATMUL_SHORT_SIDE };
 /* DEPTH products of two such integers fit 31 bits. */
 enum { WIDEST = 4095 };
 
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     uintptr_t start;
     size_t second, offsets[DEPTH / 2];
-} errand;
+} prefetch_plan;
 
 typedef union {
     float value;
@@ -135,7 +135,7 @@ INLINE void tile(const int vectors, const loose_float *p, const loose_float *q, 
 }
 
 INLINE void rough_tile(const int vectors, const uint32_t *p, const uint32_t *q, size_t depth,
-                       float *out, size_t stride, const errand *next) {
+                       float *out, size_t stride, const prefetch_plan *next) {
     pair_vector sums[ROWS][VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) {
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (pair_vector){0};
@@ -160,7 +160,7 @@ INLINE void rough_tile(const int vectors, const uint32_t *p, const uint32_t *q, 
 }
 
 INLINE void add_piece(bool rough, const uint32_t *p, const uint32_t *q, size_t depth, size_t h,
-                      size_t w, float *out, size_t stride, const errand *next) {
+                      size_t w, float *out, size_t stride, const prefetch_plan *next) {
     float edge[ROWS][PANEL];
     const bool ragged = h < ROWS || w % LANES;
     if (ragged) memset(edge, 0, sizeof edge);
@@ -181,7 +181,7 @@ INLINE void multiply(matrix p, matrix q, size_t h, size_t inner, size_t w, bool 
                      uint32_t *scratch) {
     /* The short operand is copied whole, and the long one a piece at a time as it streams past. */
     _Alignas(64) uint32_t piece[DEPTH * PANEL];
-    errand next = {.second = h <= w ? 4 * q.down : 64};
+    prefetch_plan next = {.second = h <= w ? 4 * q.down : 64};
     for (size_t k = 0; k < DEPTH / 2; k++)
         next.offsets[k] = h <= w ? 8 * k * q.down : 4 * (k % ROWS) * p.down + 64 * (k / ROWS % 8);
     for (size_t k = 0; k < inner; k += DEPTH) {
@@ -212,21 +212,23 @@ INLINE void multiply(matrix p, matrix q, size_t h, size_t inner, size_t w, bool 
     }
 }
 
-/* matmul(p, whether p is stored transposed, q, whether q is, inner size, rough, out, scratch)
- * The lesser of the rows and columns of `out` is at most SHORT. */
-KERNEL(matmul) {
-    const size_t inner = a[4].i;
-    REQUIRE(a[0].item == 4 && a[2].item == 4 && a[6].item == 4 && inner);
-    const size_t h = a[0].n / inner, w = a[2].n / inner;
-    REQUIRE(MIN(h, w) <= SHORT && a[6].n == h * w && bytes_of(a[7]) >= 4 * SHORT * DEPTH + 64);
-    const matrix p = {a[0].data, a[1].i && inner > 1 ? 1 : inner, a[1].i && inner > 1 ? h : 1};
-    const matrix q = {a[2].data, a[3].i && w > 1 ? 1 : w, a[3].i && w > 1 ? inner : 1};
-    uint32_t *scratch = (void *)((uint8_t *)a[7].data + (0 - (uintptr_t)a[7].data) % 64);
-    memset(a[6].data, 0, bytes_of(a[6]));
-    if (a[5].i) {
-        multiply(p, q, h, inner, w, true, a[6].data, scratch);
+/* A run of the short operand, which starts at a cache line. */
+size_t gw_matmul_scratch(void) { return sizeof(float) * SHORT * DEPTH + 64; }
+
+int64_t gw_matmul(f32_in p, bool p_transposed, f32_in q, bool q_transposed, size_t inner,
+                  bool rough, f32_out out, bytes_out scratch) {
+    REQUIRE(inner && scratch.n >= gw_matmul_scratch());
+    const size_t h = p.n / inner, w = q.n / inner;
+    REQUIRE(MIN(h, w) <= SHORT && out.n == h * w);
+    matrix left = {(const uint32_t *)p.data, inner, 1}, right = {(const uint32_t *)q.data, w, 1};
+    if (p_transposed && inner > 1) left.down = 1, left.across = h;
+    if (q_transposed && w > 1) right.down = 1, right.across = inner;
+    uint32_t *aligned = (void *)(scratch.data + (0 - (uintptr_t)scratch.data) % 64);
+    memset(out.data, 0, bytes_of(out));
+    if (rough) {
+        multiply(left, right, h, inner, w, true, out.data, aligned);
     } else {
-        multiply(p, q, h, inner, w, false, a[6].data, scratch);
+        multiply(left, right, h, inner, w, false, out.data, aligned);
     }
     return 0;
 }

@@ -19,17 +19,17 @@ INLINE int64_t split(int size, const uint8_t *restrict elements, size_t n, bool 
     return 0;
 }
 
-/* planes_split(elements of 2, 4 or 8 bytes, rotate, planes) */
-KERNEL(planes_split) {
-    REQUIRE(a[0].item > 1 && bytes_of(a[2]) == bytes_of(a[0]));
-    return a[1].i ? BY_SIZE(a[0].item, split, a[0].data, a[0].n, true, a[2].data)
-                  : BY_SIZE(a[0].item, split, a[0].data, a[0].n, false, a[2].data);
+int64_t gw_planes_split(items_in elements, bool rotate, bytes_out planes) {
+    REQUIRE((elements.item > 1 || !elements.n) && planes.n == bytes_of(elements));
+    return rotate ? BY_SIZE(elements.item, split, elements.data, elements.n, true, planes.data)
+                  : BY_SIZE(elements.item, split, elements.data, elements.n, false, planes.data);
 }
 
-INLINE int64_t join(int size, const gw_arg *given, size_t n, bool rotate, void *restrict elements) {
+INLINE int64_t join(int size, const bytes_in *given, size_t n, bool rotate,
+                    void *restrict elements) {
     const uint8_t *planes[8];
     for (int k = 0; k < size; k++) {
-        REQUIRE(bytes_of(given[k]) == n);
+        REQUIRE(given[k].n == n);
         planes[k] = given[k].data;
     }
     for (size_t from = 0; from < n; from += 256) {
@@ -47,9 +47,11 @@ INLINE int64_t join(int size, const gw_arg *given, size_t n, bool rotate, void *
     return 0;
 }
 
-/* planes_join(elements of 2, 4 or 8 bytes, rotate, eight planes of which the unused are empty) */
-KERNEL(planes_join) {
-    REQUIRE(a[0].item > 1);
-    return a[1].i ? BY_SIZE(a[0].item, join, a + 2, a[0].n, true, a[0].data)
-                  : BY_SIZE(a[0].item, join, a + 2, a[0].n, false, a[0].data);
+int64_t gw_planes_join(items_out elements, bool rotate, bytes_in plane_0, bytes_in plane_1,
+                       bytes_in plane_2, bytes_in plane_3, bytes_in plane_4, bytes_in plane_5,
+                       bytes_in plane_6, bytes_in plane_7) {
+    const bytes_in all[] = {plane_0, plane_1, plane_2, plane_3, plane_4, plane_5, plane_6, plane_7};
+    REQUIRE(elements.item > 1 || !elements.n);
+    return rotate ? BY_SIZE(elements.item, join, all, elements.n, true, elements.data)
+                  : BY_SIZE(elements.item, join, all, elements.n, false, elements.data);
 }

@@ -12,23 +12,23 @@ INLINE uint64_t cost(int size, const void *symbols, size_t n, unsigned width, un
     return bits;
 }
 
-INLINE int64_t plan(int size, const void *symbols, size_t n, unsigned width) {
+INLINE int64_t plan(int size, const void *symbols, size_t n, unsigned width, gw_rice_code *best) {
     /* The mean bit length follows the bulk of the symbols, where the mean would follow outliers. */
     size_t stride = n / 256 + 1, lengths = 0, taken = 0;
     for (size_t i = 0; i < n; i += stride, taken++) lengths += bitlen(load(size, symbols, i));
     unsigned guess = (unsigned)(lengths / taken);
-    uint64_t best = ~0ull;
+    REQUIRE(guess <= width + 1);
+    best->bits = UINT64_MAX;
     for (unsigned shift = guess ? guess - 1 : 0; shift <= MIN(guess + 1, MIN(width, 63)); shift++) {
         uint64_t bits = cost(size, symbols, n, width, shift);
-        best = MIN(best, bits << 8 | shift);
+        if (bits < best->bits) *best = (gw_rice_code){bits, shift};
     }
-    return (int64_t)best;
+    return 0;
 }
 
-/* rice_plan(symbols, width) -> bits << 8 | shift, for the best shift */
-KERNEL(rice_plan) {
-    REQUIRE(a[0].n && a[1].i <= 64);
-    return BY_SIZE(a[0].item, plan, a[0].data, a[0].n, (unsigned)a[1].i);
+int64_t gw_rice_plan(items_in symbols, size_t width, gw_rice_code *result) {
+    REQUIRE(symbols.n && width <= 64);
+    return BY_SIZE(symbols.item, plan, symbols.data, symbols.n, (unsigned)width, result);
 }
 
 INLINE int64_t encode(int size, const void *symbols, size_t n, unsigned width, unsigned shift,
@@ -49,11 +49,11 @@ INLINE int64_t encode(int size, const void *symbols, size_t n, unsigned width, u
     return bytes_written(&w);
 }
 
-/* rice_encode(symbols, width, shift, out) -> bytes written */
-KERNEL(rice_encode) {
-    REQUIRE(a[1].i <= 64 && a[2].i < 64);
-    bit_writer w = {.data = a[3].data, .size = bytes_of(a[3])};
-    return BY_SIZE(a[0].item, encode, a[0].data, a[0].n, (unsigned)a[1].i, (unsigned)a[2].i, w);
+int64_t gw_rice_encode(items_in symbols, size_t width, size_t shift, bytes_out out) {
+    REQUIRE(width <= 64 && shift < 64);
+    const bit_writer w = {.data = out.data, .size = out.n};
+    return BY_SIZE(symbols.item, encode, symbols.data, symbols.n, (unsigned)width, (unsigned)shift,
+                   w);
 }
 
 INLINE int64_t decode(int size, bit_reader r, unsigned width, unsigned shift, void *symbols,
@@ -88,9 +88,9 @@ INLINE int64_t decode(int size, bit_reader r, unsigned width, unsigned shift, vo
     return used_up(&r) ? 0 : GW_BITS;
 }
 
-/* rice_decode(data, width, shift, symbols) */
-KERNEL(rice_decode) {
-    REQUIRE(a[1].i <= 8 * a[3].item && a[2].i <= a[1].i);
-    bit_reader r = {a[0].data, bytes_of(a[0]), 0};
-    return BY_SIZE(a[3].item, decode, r, (unsigned)a[1].i, (unsigned)a[2].i, a[3].data, a[3].n);
+int64_t gw_rice_decode(bytes_in data, size_t width, size_t shift, items_out symbols) {
+    REQUIRE(width <= 8 * symbols.item && shift <= width);
+    const bit_reader r = {data.data, data.n, 0};
+    return BY_SIZE(symbols.item, decode, r, (unsigned)width, (unsigned)shift, symbols.data,
+                   symbols.n);
 }

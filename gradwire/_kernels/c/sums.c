@@ -19,25 +19,32 @@ INLINE int64_t scatter(int size, const void *values, const uint64_t *positions, 
     return 0;
 }
 
-/* scatter(values, positions, out) */
-KERNEL(scatter) {
-    REQUIRE(a[0].item == a[2].item && a[1].item == 8 && a[1].n == a[0].n);
-    return BY_SIZE(a[0].item, scatter, a[0].data, a[1].data, a[0].n, a[2].data, a[2].n);
+int64_t gw_scatter(items_in values, u64_in positions, items_out out) {
+    REQUIRE(values.item == out.item && positions.n == values.n);
+    return BY_SIZE(values.item, scatter, values.data, positions.data, values.n, out.data, out.n);
 }
 
-/* add_values(float32 or float64 values, sum, add) */
-KERNEL(add_values) { return BY_REAL(a[1].item, add_values); }
+int64_t gw_add_values(items_in values, reals_out sum, bool add) {
+    REQUIRE(values.n == sum.n && (!values.n || values.item == 4 || values.item == sum.item));
+    return BY_REAL(sum.item, add_values, values, sum.data, add);
+}
 
-/* clamp(sum) */
-KERNEL(clamp) { return BY_REAL(a[0].item, clamp_all); }
+void gw_clamp(reals_out values) { BY_REAL(values.item, clamp_all, values.data, values.n); }
 
-/* take_off(values, positions, x, x again or nothing, squares): the entries of x less the values,
- * saturating. `squares` gets those entries' sums of squares, before and after. */
-KERNEL(take_off) { return BY_REAL(a[2].item, take_off); }
+int64_t gw_subtract_at(reals_in values, u64_in positions, reals_in x, reals_out out,
+                       gw_changed_energy *result) {
+    REQUIRE(positions.n == values.n && (!out.n || out.n == x.n));
+    return BY_REAL(x.item, subtract_at, values.data, positions.data, values.n, x.data, x.n,
+                   out.n ? out.data : NULL, result);
+}
 
-/* accumulate(values, positions or nothing, factor, weight, pairs)
- * A pair is a sum and the weight of those who sent a value for it, which share a cache line. */
-KERNEL(accumulate) { return BY_REAL(a[4].item, accumulate); }
+int64_t gw_accumulate(reals_in values, u64_in positions, double factor, double weight,
+                      reals_out pairs) {
+    const size_t n = values.n, d = pairs.n / 2;
+    REQUIRE(positions.n ? positions.n == n : n <= d);
+    return BY_REAL(pairs.item, accumulate, values.data, positions.n ? positions.data : NULL, n,
+                   factor, weight, pairs.data, d);
+}
 
 #else
 
@@ -52,26 +59,19 @@ INLINE int64_t R(add_from)(int size, const void *values, size_t n, real *restric
     return most <= R(key)(REAL_MAX) ? 0 : GW_NOT_FINITE;
 }
 
-static int64_t R(add_values)(const gw_arg *a) {
-    REQUIRE(a[0].n == a[1].n && (a[0].item == 4 || a[0].item == sizeof(real)));
-    if (a[0].item != sizeof(real)) return R(add_from)(4, a[0].data, a[0].n, a[1].data, a[2].i);
-    return a[2].i ? R(add_from)(sizeof(real), a[0].data, a[0].n, a[1].data, true)
-                  : R(add_from)(sizeof(real), a[0].data, a[0].n, a[1].data, false);
+static int64_t R(add_values)(items_in values, real *sum, bool add) {
+    if (values.item != sizeof(real)) return R(add_from)(4, values.data, values.n, sum, add);
+    return add ? R(add_from)(sizeof(real), values.data, values.n, sum, true)
+               : R(add_from)(sizeof(real), values.data, values.n, sum, false);
 }
 
-static int64_t R(clamp_all)(const gw_arg *a) {
-    real *sum = a[0].data;
-    for (size_t i = 0, n = a[0].n; i < n; i++) sum[i] = sum[i] == sum[i] ? R(clamp)(sum[i]) : 0;
+static int64_t R(clamp_all)(real *x, size_t n) {
+    for (size_t i = 0; i < n; i++) x[i] = x[i] == x[i] ? R(clamp)(x[i]) : 0;
     return 0;
 }
 
-static int64_t R(take_off)(const gw_arg *a) {
-    const size_t n = a[0].n, d = a[2].n;
-    REQUIRE(a[0].item == sizeof(real) && a[1].item == 8 && a[1].n == n);
-    REQUIRE(a[3].item == sizeof(real) && (!a[3].n || a[3].n == d) && a[4].item == 8 && a[4].n == 2);
-    const real *values = a[0].data, *x = a[2].data;
-    const uint64_t *positions = a[1].data;
-    real *out = a[3].n ? a[3].data : NULL;
+static int64_t R(subtract_at)(const real *values, const uint64_t *positions, size_t n,
+                              const real *x, size_t d, real *out, gw_changed_energy *result) {
     double before = 0, after = 0;
     for (size_t i = 0; i < n; i++) {
         const uint64_t at = positions[i];
@@ -82,19 +82,13 @@ static int64_t R(take_off)(const gw_arg *a) {
         after += (double)left * (double)left;
         if (out) out[at] = left;
     }
-    ((double *)a[4].data)[0] = before;
-    ((double *)a[4].data)[1] = after;
+    *result = (gw_changed_energy){before, after};
     return 0;
 }
 
-static int64_t R(accumulate)(const gw_arg *a) {
-    const real *restrict values = a[0].data;
-    const uint64_t *positions = a[1].data;
-    const real factor = (real)a[2].f, weight = (real)a[3].f;
-    real *restrict pairs = a[4].data;
-    const size_t n = a[0].n, d = a[4].n / 2;
-    REQUIRE(a[0].item == sizeof(real) && (a[1].n ? a[1].item == 8 && a[1].n == n : n <= d));
-    if (!a[1].n) {
+static int64_t R(accumulate)(const real *restrict values, const uint64_t *positions, size_t n,
+                             real factor, real weight, real *restrict pairs, size_t d) {
+    if (!positions) {
         for (size_t i = 0; i < n; i++) {
             pairs[2 * i] += factor * values[i];
             pairs[2 * i + 1] += values[i] != 0 ? weight : 0;

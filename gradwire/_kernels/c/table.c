@@ -7,52 +7,65 @@ enum { RUN = 1024 };
 #define TEMPLATE "table.c"
 #include "each_real.h"
 
-/* table_expand(codes, group, size, tables, sum, add) */
-KERNEL(table_expand) { return BY_REAL(a[4].item, expand); }
-
-/* bucket(values, ascending edges, codes): a code counts the edges at or below its value */
-KERNEL(bucket) { return BY_REAL(a[0].item, bucket); }
-
-/* bucket_sums(values, factor, codes, pairs): adds value * factor, and one, to its code's pair */
-KERNEL(bucket_sums) { return BY_REAL(a[0].item, bucket_sums); }
-
-/* bucket_means(pairs, unit, table): each sum over its count, times the unit, saturating */
-KERNEL(bucket_means) { return BY_REAL(a[2].item, bucket_means); }
-
-/* even_edges(mean, deviation, deviations in a bin, unit, float64 edges): one bin has the mean at
- * its centre */
-KERNEL(even_edges) {
-    REQUIRE(a[4].item == 8);
-    double *edges = a[4].data;
-    const double lowest = 0.5 - (double)((a[4].n + 1) / 2);
-    for (size_t i = 0; i < a[4].n; i++)
-        edges[i] = (a[0].f + (lowest + (double)i) * a[1].f * a[2].f) * a[3].f;
-    return 0;
+int64_t gw_table_expand(items_in codes, size_t group, size_t table_size, reals_in tables,
+                        reals_out sum, bool add) {
+    const size_t n = codes.n;
+    REQUIRE(n && group && group <= UINT32_MAX && table_size && table_size <= 65536);
+    REQUIRE(codes.item <= 2 && sum.n == n && tables.n == ((n - 1) / group + 1) * table_size);
+    return BY_REAL(sum.item, expand, codes, group, (int32_t)table_size - 1, tables, sum.data, add);
 }
 
-/* round_up(float64 edges, out): the least values at or above them, so that comparing is exact */
-KERNEL(round_up) { return BY_REAL(a[1].item, round_up); }
+int64_t gw_bucket(reals_in values, reals_in edges, items_out codes) {
+    REQUIRE(codes.n == values.n && codes.item <= 2 && edges.n < 1u << 8 * codes.item);
+    return BY_REAL(values.item, bucket, values.data, edges.data, (int32_t)edges.n, codes);
+}
 
-/* two_levels(values, group, stochastic + 2 * tables are given, key, tables, codes)
- * Rounds to the least or the greatest value of each group. */
-KERNEL(two_levels) { return BY_REAL(a[0].item, two_levels); }
+int64_t gw_bucket_sums(reals_in values, double factor, items_in codes, f64_out pairs) {
+    REQUIRE(codes.n == values.n && codes.item <= 2);
+    return BY_REAL(values.item, bucket_sums, values.data, factor, codes, pairs.data, pairs.n / 2);
+}
 
-/* natural_round(values, key, out): to a neighbouring power of two, without bias
- *   -> whether any may have saturated instead */
-KERNEL(natural_round) { return BY_REAL(a[0].item, natural_round); }
+int64_t gw_bucket_means(f64_in pairs, double unit, reals_out table) {
+    REQUIRE(pairs.n == 2 * table.n);
+    return BY_REAL(table.item, bucket_means, pairs.data, unit, table.data, table.n);
+}
 
-/* natural_dither(values, norm, levels, key, codes): code `levels` is zero, and each step away from
- * it is the next of 2^(1 - levels), ..., 1/2, 1 */
-KERNEL(natural_dither) { return BY_REAL(a[0].item, natural_dither); }
+void gw_even_edges(double mean, double deviation, double spacing, double unit, f64_out edges) {
+    const double lowest = 0.5 - (double)((edges.n + 1) / 2);
+    for (size_t i = 0; i < edges.n; i++)
+        edges.data[i] = (mean + (lowest + (double)i) * deviation * spacing) * unit;
+}
+
+int64_t gw_round_up(f64_in edges, reals_out out) {
+    REQUIRE(out.n == edges.n);
+    return BY_REAL(out.item, round_up, edges.data, edges.n, out.data);
+}
+
+int64_t gw_two_levels(reals_in values, size_t group, bool stochastic, uint64_t key,
+                      bool fixed_range, reals_out tables, bytes_out codes) {
+    const size_t n = values.n;
+    REQUIRE(n && group && group <= n && codes.n == n && tables.n == 2 * ((n - 1) / group + 1));
+    return BY_REAL(values.item, two_levels, values.data, n, group, stochastic, key, fixed_range,
+                   tables.data, codes.data);
+}
+
+int64_t gw_natural_round(reals_in values, uint64_t key, reals_out out) {
+    REQUIRE(out.n == values.n);
+    return BY_REAL(values.item, natural_round, values.data, values.n, key, out.data);
+}
+
+int64_t gw_natural_dither(reals_in values, double norm, size_t levels, uint64_t key,
+                          bytes_out codes) {
+    REQUIRE(levels >= 1 && levels <= 127 && codes.n == values.n);
+    return BY_REAL(values.item, natural_dither, values.data, values.n, norm, (int32_t)levels, key,
+                   codes.data);
+}
 
 #else
 
-INLINE int64_t R(expand_from)(int size, bool add, const gw_arg *a) {
-    const void *restrict codes = a[0].data;
-    real *restrict sum = a[4].data;
-    const size_t n = a[0].n, group = a[1].i;
-    const int32_t last = (int32_t)a[2].i - 1;
-    const real *restrict table = a[3].data;
+INLINE int64_t R(expand_from)(int size, bool add, const void *restrict codes, size_t n,
+                              size_t group, int32_t last, const real *restrict table,
+                              real *restrict sum) {
     int32_t most = 0;
     for (size_t from = 0; from < n; from += group, table += last + 1) {
         const size_t end = MIN(from + group, n);
@@ -74,14 +87,16 @@ INLINE int64_t R(expand_from)(int size, bool add, const gw_arg *a) {
     return most <= last ? 0 : GW_TABLE_CODE;
 }
 
-static int64_t R(expand)(const gw_arg *a) {
-    const size_t n = a[0].n, group = a[1].i, size = a[2].i;
-    REQUIRE(n && group && group <= UINT32_MAX && size && size <= 65536 && a[0].item <= 2);
-    REQUIRE(a[4].n == n && a[3].item == sizeof(real) && a[3].n == ((n - 1) / group + 1) * size);
+/* `last` is the highest code. */
+static int64_t R(expand)(items_in codes, size_t group, int32_t last, reals_in tables, real *sum,
+                         bool add) {
     real low, high;
-    if (!R(range)(a[3].data, a[3].n, &low, &high)) return GW_NOT_FINITE;
-    if (a[5].i) return a[0].item == 1 ? R(expand_from)(1, true, a) : R(expand_from)(2, true, a);
-    return a[0].item == 1 ? R(expand_from)(1, false, a) : R(expand_from)(2, false, a);
+    if (!R(range)(tables.data, tables.n, &low, &high)) return GW_NOT_FINITE;
+    if (codes.item == 1)
+        return add ? R(expand_from)(1, true, codes.data, codes.n, group, last, tables.data, sum)
+                   : R(expand_from)(1, false, codes.data, codes.n, group, last, tables.data, sum);
+    return add ? R(expand_from)(2, true, codes.data, codes.n, group, last, tables.data, sum)
+               : R(expand_from)(2, false, codes.data, codes.n, group, last, tables.data, sum);
 }
 
 /* With so few edges they stay in registers, and the codes need no second pass. */
@@ -97,20 +112,16 @@ INLINE void R(bucket_few)(int count, const real *restrict x, size_t n, const rea
     }
 }
 
-static int64_t R(bucket)(const gw_arg *a) {
-    const real *edges = a[1].data;
-    const size_t n = a[0].n;
-    REQUIRE(a[1].item == sizeof(real) && a[2].n == n && a[2].item <= 2);
-    REQUIRE(a[1].n < 1u << 8 * a[2].item);
-    const int32_t count = (int32_t)a[1].n;
-    if (a[2].item == 1 && count >= 1 && count <= 3) {
-        if (count == 1) R(bucket_few)(1, a[0].data, n, edges, a[2].data);
-        if (count == 2) R(bucket_few)(2, a[0].data, n, edges, a[2].data);
-        if (count == 3) R(bucket_few)(3, a[0].data, n, edges, a[2].data);
+static int64_t R(bucket)(const real *values, const real *edges, int32_t count, items_out all) {
+    const size_t n = all.n;
+    if (all.item == 1 && count >= 1 && count <= 3) {
+        if (count == 1) R(bucket_few)(1, values, n, edges, all.data);
+        if (count == 2) R(bucket_few)(2, values, n, edges, all.data);
+        if (count == 3) R(bucket_few)(3, values, n, edges, all.data);
         return 0;
     }
     for (size_t from = 0; from < n; from += RUN) {
-        const real *x = (const real *)a[0].data + from;
+        const real *x = values + from;
         const size_t run = MIN(n - from, RUN);
         int32_t codes[RUN];
         memset(codes, 0, run * sizeof *codes);
@@ -124,8 +135,8 @@ static int64_t R(bucket)(const gw_arg *a) {
                 codes[i] = x[i] >= edges[next - 1] ? next : codes[i];
             }
         }
-        uint8_t *restrict out = (uint8_t *)a[2].data + from * a[2].item;
-        if (a[2].item == 1) {
+        uint8_t *restrict out = (uint8_t *)all.data + from * all.item;
+        if (all.item == 1) {
             for (size_t i = 0; i < run; i++) store(1, out, i, (uint32_t)codes[i]);
         } else {
             for (size_t i = 0; i < run; i++) store(2, out, i, (uint32_t)codes[i]);
@@ -134,15 +145,12 @@ static int64_t R(bucket)(const gw_arg *a) {
     return 0;
 }
 
-static int64_t R(bucket_sums)(const gw_arg *a) {
-    const real *x = a[0].data;
-    double *pairs = a[3].data;
-    const size_t n = a[0].n, size = a[3].n / 2;
-    REQUIRE(a[2].n == n && a[2].item <= 2 && a[3].item == 8);
-    for (size_t i = 0; i < n; i++) {
-        size_t code = load((int)a[2].item, a[2].data, i);
+static int64_t R(bucket_sums)(const real *x, double factor, items_in codes, double *pairs,
+                              size_t size) {
+    for (size_t i = 0; i < codes.n; i++) {
+        size_t code = load((int)codes.item, codes.data, i);
         REQUIRE(code < size);
-        pairs[2 * code] += (double)x[i] * a[1].f;
+        pairs[2 * code] += (double)x[i] * factor;
         pairs[2 * code + 1] += 1;
     }
     return 0;
@@ -152,20 +160,14 @@ INLINE real R(saturated)(double x) {
     return (real)MAX(MIN(x, (double)REAL_MAX), -(double)REAL_MAX);
 }
 
-static int64_t R(bucket_means)(const gw_arg *a) {
-    REQUIRE(a[0].item == 8 && a[0].n == 2 * a[2].n);
-    const double *pairs = a[0].data;
-    real *table = a[2].data;
-    for (size_t i = 0; i < a[2].n; i++)
-        table[i] = R(saturated)(pairs[2 * i] / MAX(pairs[2 * i + 1], 1) * a[1].f);
+static int64_t R(bucket_means)(const double *pairs, double unit, real *table, size_t n) {
+    for (size_t i = 0; i < n; i++)
+        table[i] = R(saturated)(pairs[2 * i] / MAX(pairs[2 * i + 1], 1) * unit);
     return 0;
 }
 
-static int64_t R(round_up)(const gw_arg *a) {
-    REQUIRE(a[0].item == 8 && a[0].n == a[1].n);
-    const double *edges = a[0].data;
-    real *out = a[1].data;
-    for (size_t i = 0; i < a[0].n; i++) {
+static int64_t R(round_up)(const double *edges, size_t n, real *out) {
+    for (size_t i = 0; i < n; i++) {
         const real nearest = R(saturated)(edges[i]);
         const word next = nearest < 0 ? R(bits)(nearest) - 1 : (word)R(key)(nearest) + 1;
         out[i] = nearest < edges[i] ? R(from_bits)(next) : nearest;
@@ -173,18 +175,13 @@ static int64_t R(round_up)(const gw_arg *a) {
     return 0;
 }
 
-static int64_t R(two_levels)(const gw_arg *a) {
-    const real *restrict x = a[0].data;
-    const size_t n = a[0].n, group = a[1].i;
-    const uint64_t key = a[3].i;
-    const bool stochastic = a[2].i & 1, given = a[2].i & 2;
-    real *tables = a[4].data;
-    uint8_t *restrict codes = a[5].data;
-    REQUIRE(n && group && group <= n && bytes_of(a[5]) == n);
-    REQUIRE(a[4].item == sizeof(real) && a[4].n == 2 * ((n - 1) / group + 1));
+static int64_t R(two_levels)(const real *restrict x, size_t n, size_t group, bool stochastic,
+                             uint64_t key, bool fixed_range, real *tables,
+                             uint8_t *restrict codes) {
     for (size_t from = 0; from < n; from += group, tables += 2) {
         const size_t end = MIN(from + group, n);
-        if (!given && !R(range)(x + from, end - from, tables, tables + 1)) return GW_NOT_FINITE;
+        if (!fixed_range && !R(range)(x + from, end - from, tables, tables + 1))
+            return GW_NOT_FINITE;
         /* Halved if need be, so that the difference cannot overflow. */
         const real part = tables[1] - tables[0] <= REAL_MAX ? 1 : (real)0.5;
         const real low = tables[0] * part, width = tables[1] * part - low;
@@ -203,13 +200,10 @@ INLINE sword R(power_of_two)(sword magnitude, uint32_t random) {
     return (sword)(((word)magnitude + added) & ~fraction);
 }
 
-static int64_t R(natural_round)(const gw_arg *a) {
-    const real *restrict x = a[0].data;
-    real *restrict out = a[2].data;
-    const uint64_t key = a[1].i;
-    REQUIRE(a[2].item == sizeof(real) && a[2].n == a[0].n);
+static int64_t R(natural_round)(const real *restrict x, size_t n, uint64_t key,
+                                real *restrict out) {
     sword most = 0;
-    for (size_t i = 0, n = a[0].n; i < n; i++) {
+    for (size_t i = 0; i < n; i++) {
         word rounded = (word)R(power_of_two)(R(key)(x[i]), noise(key, (uint32_t)i));
         most = MAX(most, R(key)(x[i]));
         out[i] = R(clamp)(R(from_bits)(rounded | (R(bits)(x[i]) & ~MAGNITUDE_MASK)));
@@ -217,16 +211,11 @@ static int64_t R(natural_round)(const gw_arg *a) {
     return most <= R(key)(REAL_MAX) ? most > R(power_of_two)(R(key)(REAL_MAX), 0) : GW_NOT_FINITE;
 }
 
-static int64_t R(natural_dither)(const gw_arg *a) {
-    const real *restrict x = a[0].data;
-    const real norm = (real)a[1].f;
-    const int32_t levels = (int32_t)a[2].i;
-    const uint64_t key = a[3].i;
-    uint8_t *restrict codes = a[4].data;
-    REQUIRE(a[2].i >= 1 && a[2].i <= 127 && bytes_of(a[4]) == a[0].n);
+static int64_t R(natural_dither)(const real *restrict x, size_t n, real norm, int32_t levels,
+                                 uint64_t key, uint8_t *restrict codes) {
     const int32_t one = (int32_t)(R(key)(1) >> FRACTION_BITS);
     const real least = R(from_bits)((word)(one + 1 - levels) << FRACTION_BITS);
-    for (size_t i = 0, n = a[0].n; i < n; i++) {
+    for (size_t i = 0; i < n; i++) {
         real t = R(magnitude)(x[i]) / norm;
         t = t < 1 ? t : 1;
         /* Below the least level the choice is between it and zero; lifted by that level, it

@@ -3,19 +3,41 @@
 #include "philox.h"
 
 enum { ROWS = 4, VECTORS = VECTOR_BYTES == 64 ? 4 : 2 };
+/* The scratch starts at a cache line, and no item is smaller than a byte. */
+enum { ALIGNMENT = 64 };
+
+typedef struct {
+    size_t columns, top, bottom, left, right, height, width;
+} tiling;
 
 #define TEMPLATE "transforms.c"
 #include "each_real.h"
 
-/* tile_products(values, columns, top, bottom, left, right, height, width, L, R, scratch)
- * Each tile X of that part of the matrix becomes (L X) R. */
-KERNEL(tile_products) { return BY_REAL(a[0].item, tile_products); }
+/* A copy of a tile, and its first product. */
+size_t gw_tile_products_scratch(size_t tile_height, size_t tile_width) {
+    return 2 * tile_height * tile_width + ALIGNMENT;
+}
 
-/* hadamard(values, order) */
-KERNEL(hadamard) { return BY_REAL(a[0].item, hadamard); }
+int64_t gw_tile_products(reals_out matrix, size_t columns, size_t top, size_t bottom, size_t left,
+                         size_t right, size_t tile_height, size_t tile_width, reals_in left_basis,
+                         reals_in right_basis, reals_out scratch) {
+    const size_t h = tile_height, w = tile_width;
+    REQUIRE(columns && bottom <= matrix.n / columns && right <= columns);
+    REQUIRE(h && w && h <= 256 && w <= 256 && left_basis.n == h * h && right_basis.n == w * w);
+    REQUIRE(scratch.n >= gw_tile_products_scratch(h, w));
+    const tiling t = {columns, MIN(top, bottom), bottom, MIN(left, right), right, h, w};
+    return BY_REAL(matrix.item, tile_products, matrix.data, t, left_basis.data, right_basis.data,
+                   scratch.data);
+}
 
-/* flip_signs(values, seed) */
-KERNEL(flip_signs) { return BY_REAL(a[0].item, flip_signs); }
+int64_t gw_hadamard(reals_out values, size_t order) {
+    REQUIRE(order <= 20);
+    return BY_REAL(values.item, hadamard, values.data, values.n, order);
+}
+
+void gw_flip_signs(reals_out values, uint64_t seed) {
+    BY_REAL(values.item, flip_signs, values.data, values.n, seed);
+}
 
 #else
 
@@ -53,25 +75,21 @@ static void R(multiply)(const real *p, size_t p_stride, const real *q, size_t q_
     }
 }
 
-static int64_t R(tile_products)(const gw_arg *a) {
-    const size_t columns = a[1].i, top = a[2].i, bottom = a[3].i, left = a[4].i, right = a[5].i;
-    const size_t h = a[6].i, w = a[7].i;
-    REQUIRE(columns && bottom <= a[0].n / columns && right <= columns && h && w && h <= 256 &&
-            w <= 256);
-    REQUIRE(a[8].item == sizeof(real) && a[9].item == sizeof(real) && a[10].item == sizeof(real));
-    REQUIRE(a[8].n == h * h && a[9].n == w * w && a[10].n >= 2 * h * w + 64);
+static int64_t R(tile_products)(real *matrix, tiling t, const real *left_basis,
+                                const real *right_basis, real *scratch) {
+    const size_t columns = t.columns, h = t.height, w = t.width;
     /* A tile's rows lie a stride apart that maps them to few cache sets, so it is copied out. */
-    real *copy = (real *)a[10].data + (0 - (uintptr_t)a[10].data) % 64 / sizeof(real);
+    real *copy = scratch + (0 - (uintptr_t)scratch) % ALIGNMENT / sizeof(real);
     real *half = copy + h * w;
-    for (size_t y = MIN(top, bottom); y + h <= bottom; y += h) {
-        for (size_t x = MIN(left, right); x + w <= right; x += w) {
-            real *tile = (real *)a[0].data + y * columns + x;
+    for (size_t y = t.top; y + h <= t.bottom; y += h) {
+        for (size_t x = t.left; x + w <= t.right; x += w) {
+            real *tile = matrix + y * columns + x;
             for (size_t r = 0; r < h; r++) {
                 memcpy(copy + r * w, tile + r * columns, w * sizeof(real));
                 prefetch(tile + r * columns, w * sizeof(real), w * sizeof(real));
             }
-            R(multiply)(a[8].data, h, copy, w, h, h, w, half, w);
-            R(multiply)(half, w, a[9].data, w, h, w, w, tile, columns);
+            R(multiply)(left_basis, h, copy, w, h, h, w, half, w);
+            R(multiply)(half, w, right_basis, w, h, w, w, tile, columns);
         }
     }
     return 0;
@@ -104,10 +122,8 @@ static void R(hadamard_block)(real *x, size_t n) {
     for (size_t h = 32; h < n; h *= 2) R(butterflies)(x, n, h);
 }
 
-static int64_t R(hadamard)(const gw_arg *a) {
-    REQUIRE(a[1].i <= 20);
-    real *x = a[0].data;
-    for (size_t left = a[0].n, n = (size_t)1 << a[1].i; left; x += n, left -= n) {
+static int64_t R(hadamard)(real *x, size_t count, size_t order) {
+    for (size_t left = count, n = (size_t)1 << order; left; x += n, left -= n) {
         while (n > left) n /= 2;
         R(hadamard_block)(x, n);
         const real scale = (real)sqrt(1 / (double)n);
@@ -116,12 +132,12 @@ static int64_t R(hadamard)(const gw_arg *a) {
     return 0;
 }
 
-static int64_t R(flip_signs)(const gw_arg *a) {
+static int64_t R(flip_signs)(real *values, size_t n, uint64_t seed) {
     uint32_t words[PHILOX_BATCH];
-    for (size_t from = 0, n = a[0].n; from < n; from += 32) {
-        if (from / 32 % PHILOX_BATCH == 0) philox(a[1].i, from / 32, words);
+    for (size_t from = 0; from < n; from += 32) {
+        if (from / 32 % PHILOX_BATCH == 0) philox(seed, from / 32, words);
         const uint32_t signs = words[from / 32 % PHILOX_BATCH], run = (uint32_t)MIN(n - from, 32);
-        real *x = (real *)a[0].data + from;
+        real *x = values + from;
         for (uint32_t i = 0; i < run; i++)
             x[i] = R(from_bits)(R(bits)(x[i]) ^ (word)(signs >> i & 1) << (8 * sizeof(real) - 1));
     }

@@ -24,7 +24,7 @@ class RicePlan:
     __slots__ = ("_length", "_shift", "_symbols", "_width", "size")
 
     def __init__(self, symbols: Array, width: int) -> None:
-        bits, self._shift = divmod(native.rice_plan(symbols, width), 256)
+        bits, self._shift = native.rice_plan(symbols, width)
         self._symbols, self._width = symbols, width
         self._length = (bits + 7) >> 3
         self.size = 1 + len(varint(self._length)) + self._length

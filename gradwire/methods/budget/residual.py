@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._kernels import NOTHING, native
+from ..._kernels import native
 from ...format.coders.rans import NO_CONTEXTS, Contexts, RansPlan
 from ...format.coders.stored import SYMBOL_TYPES
 from ...format.segment import EncodedSegment, Segment, write_segment
@@ -87,13 +87,14 @@ class Band:
         )
         # A probe at about this step has measured all that is needed.
         known = self._probed if self._probed and abs(notch - self._probed[0]) < 0.3 else None
-        sums: Array = NOTHING if known else np.zeros(7)
-        native.grid_quantize(matrix, stored, self._trellis, row_z, self._column_z, cap, codes, sums)
+        sums = native.grid_quantize(
+            matrix, stored, self._trellis, row_z, self._column_z, cap, codes, not known
+        )
         if known:
             _, levels, error = known
         else:
             # A centroid takes 32 bits, which are worth about six squared steps.
-            levels, error = _centroids(sums.tolist(), 6 / share**2 * min(1, matrix.size / 4096))
+            levels, error = _centroids(sums, 6 / share**2 * min(1, matrix.size / 4096))
             error *= self.matrix.size / matrix.size
         if rows is not None:
             self._probed = notch, levels, error
@@ -147,9 +148,9 @@ class GridCodes(NamedTuple):
         return GridBlock(values.size, self.magnitudes, False, values)
 
 
-def _centroids(sums: list[float], worth: float) -> tuple[list[float], float]:
+def _centroids(sums: native.GridErrors, worth: float) -> tuple[list[float], float]:
     """The means of the first levels, as far as each saves `worth`; and the error that is left."""
-    error, levels = sums[0], []
+    error, levels = sums.squared_error, []
     for level, count, total in zip((1, 2, 3), sums[1:4], sums[4:], strict=True):
         shift = total / count if count else 0.0
         if shift * total < worth and (level > 1 or not count):

@@ -1,7 +1,5 @@
 """Row and column scales, and the entropy contexts that they pay for."""
 
-import struct
-
 import numpy as np
 
 from ..._kernels import native
@@ -9,15 +7,12 @@ from ...format.coders.rans import MAX_TABLES, Contexts
 from ...tensors.dtypes import F32, U8, Array
 from .model import BITS, ERRORS, convolved, summed, window
 
-# The kernels tell this many notches apart; lower scales count as the lowest of those.
-_NOTCHES = 61
 # About what the further tables cost.
 _TABLE_BITS = 400
 # Values this many notches below the step all round to zero, so their scales need not differ.
 _SILENT = 7
 # A context with fewer values than this cannot pay for its table.
 _FEWEST = 400
-_FLOAT = struct.Struct(">f")
 
 
 class Side:
@@ -26,9 +21,10 @@ class Side:
     __slots__ = ("counts", "lowest", "notches", "scales")
 
     def __init__(self, scales: Array) -> None:
-        self.scales, self.notches, counts = scales, np.empty(scales.size, U8), np.empty(_NOTCHES)
-        lowest, size = divmod(native.notches(scales, self.notches, counts), 256)
-        self.lowest, self.counts = lowest - 1024, counts[:size]
+        self.scales, self.notches = scales, np.empty(scales.size, U8)
+        counts = np.empty(native.LOG_SCALES)
+        self.lowest, length = native.log_scales(scales, self.notches, counts)
+        self.counts = counts[:length]
 
     def evenly(self, count: int) -> Array:
         """At most `count` lines, evenly through their order of scale, to stand for them all."""
@@ -41,11 +37,11 @@ class Side:
     def weigh(self, other: "Side", step: int) -> tuple[int, int]:
         """The first notch worth telling apart, and how many notches a class should span; or, if
         classes would not pay, the typical notch and 0."""
-        lines, size, found = self.notches.size, self.counts.size, np.empty(4)
+        lines, size = self.notches.size, self.counts.size
         # What one line costs at each of this side's notches, given the other side's classes.
         costs = summed(BITS, other.counts, other.lowest, step - self.lowest - size + 1, size)
-        first = native.weigh_classes(self.counts, costs, other.notches.size, found)
-        entropy, busy, mean, variance = found.tolist()
+        found = native.weigh_classes(self.counts, costs, other.notches.size)
+        first, entropy, busy, mean, variance = found
         # Knowing its scale saves a value about this share of the scales' variance, in bits.
         saved = busy * 0.15 * min(variance, 12)
         unit = 1 if busy > 40 * lines else 2
@@ -55,7 +51,7 @@ class Side:
 
     def classes(self, first: int, span: int, unit: int) -> tuple[Array, Array]:
         """Each line's class, counted in `unit` notches; and how many lines have each."""
-        classes, counts = np.empty(self.notches.size, U8), np.empty(_NOTCHES)
+        classes, counts = np.empty(self.notches.size, U8), np.empty(native.LOG_SCALES)
         shifts = (span - 1, span - unit) if span else (8, 0)
         native.make_classes(self.notches, first, *shifts, classes, counts)
         return classes, counts
@@ -67,11 +63,9 @@ class Scales:
     def __init__(self, matrix: Array, factor: float, multipliers: Array | None = None) -> None:
         """`multipliers` scale each row further."""
         height, width = matrix.shape
-        rows, columns = np.empty(height, F32), np.empty(2 * width, F32)
-        self.largest: float = _FLOAT.unpack(
-            native.margins(matrix, factor, rows, columns).to_bytes(4)
-        )[0]
-        columns = columns[:width]
+        rows, columns = np.empty(height, F32), np.empty(width, F32)
+        scratch = np.empty(native.margins_scratch(width), F32)
+        self.largest = native.margins(matrix, factor, rows, columns, scratch)
         # A line of a few values says more about those values than about its scale.
         if height < 4:
             columns[:] = 1

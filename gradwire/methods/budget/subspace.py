@@ -14,9 +14,7 @@ from ...threads import run_in_order
 _FAINTEST = 1e-3
 # A large matrix is cut into bands for the threads: of at least so many values, and at most so many.
 _BAND_VALUES, _BANDS = 1 << 20, 8
-# These follow matmul.c.
-_DEPTH = 128
-_SCRATCH = 4 * 288 * _DEPTH + 64
+_DEPTH, _SCRATCH = native.MATMUL_RUN, native.matmul_scratch()
 
 
 class Subspace(NamedTuple):
@@ -32,16 +30,18 @@ class Subspace(NamedTuple):
         return self.left if self.left.shape[1] <= self.right.shape[1] else self.right
 
 
+def _stored(matrix: Array) -> tuple[Array, bool]:
+    """A contiguous array, and whether it is the matrix's transpose."""
+    transposed = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
+    return matrix.T if transposed else np.ascontiguousarray(matrix), transposed
+
+
 def product(p: Array, q: Array, rough: bool = False) -> Array:
     """p @ q, for a short p or a narrow q. `rough` is twice as fast, and good to about 10 bits."""
     out = np.empty((p.shape[0], q.shape[1]), F32)
-    operands: list[object] = []
-    for matrix in p, q:
-        transposed = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
-        operands += matrix.T if transposed else np.ascontiguousarray(matrix), transposed
     if not q.shape[0]:
         return np.zeros_like(out)
-    native.matmul(*operands, q.shape[0], rough, out, np.empty(_SCRATCH, U8))
+    native.matmul(*_stored(p), *_stored(q), q.shape[0], rough, out, np.empty(_SCRATCH, U8))
     return out
 
 
@@ -49,7 +49,7 @@ def _orthonormalizer(rows: Array) -> Array:
     """What makes the rows orthonormal, as a rough product sees them; or zero, where they depend."""
     gram = product(rows, rows.T, True)
     out = np.empty_like(gram)
-    native.orthonormalizer(gram, out, np.empty(2 * gram.size))
+    native.orthonormalizer(gram, out, np.empty(native.orthonormalizer_scratch(len(gram))))
     return out
 
 

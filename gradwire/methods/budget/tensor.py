@@ -12,7 +12,7 @@ from ..._kernels import native
 from ...format.transforms import as_matrix
 from ...format.wire.limits import MAX_ENTRIES
 from ...tensors.dtypes import F32, Array, widen
-from ...tensors.statistics import finite, largest, moments, unit_of
+from ...tensors.statistics import largest, moments, unit_of
 from ...threads import run_in_order
 from ..entries import Entries
 from ..prepared import Prepared
@@ -40,9 +40,7 @@ def matrix_shape(prepared: Prepared, narrowest: int = _MATRIX_FROM) -> tuple[int
 def magnitude(values: Array, exact: bool) -> tuple[float, float, float]:
     """The largest magnitude, a unit near it, and the sum of squares in that unit."""
     if values.dtype == F32 and not exact:
-        found = np.empty(2)
-        finite(native.rough_energy(values, found))
-        top, squares = found.tolist()
+        top, squares = native.rough_energy(values)
         if 2.0**-40 < top < 2.0**40:
             return top, unit_of(top), squares / unit_of(top) ** 2
     top, sums = largest(values), moments(values)

@@ -16,8 +16,6 @@ from ..plan import SEGMENT_VALUES, Rounding
 from ..stage import Quantizer
 from ..tables import code_type
 
-_SYMMETRIC, _STOCHASTIC, _GIVEN_RANGE = 1, 2, 4
-
 # A block must fit a segment, and a segment its record.
 _MAX_BLOCK = 1 << 20
 
@@ -46,18 +44,11 @@ class EvenLevels(NamedTuple):
             tables = np.empty(2 * groups, values.dtype)
             if cover:
                 tables.reshape(-1, 2)[:] = cover
-            finite(
-                native.two_levels(values, group, stochastic | 2 * bool(cover), key, tables, codes)
-            )
+            finite(native.two_levels(values, group, stochastic, key, bool(cover), tables, codes))
             return TableBlock(count, group, 2, tables, codes)
         scales, zeros = np.empty(groups, values.dtype), np.empty(groups, UNSIGNED[values.itemsize])
-        options = _SYMMETRIC * symmetric | _STOCHASTIC * stochastic | _GIVEN_RANGE * bool(cover)
-        low, high = cover or (0.0, 0.0)
-        finite(
-            native.affine_quantize(
-                values, group, levels, options, key, low, high, scales, zeros, codes
-            )
-        )
+        rule = (symmetric, stochastic, key, bool(cover), *(cover or (0.0, 0.0)))
+        finite(native.affine_quantize(values, group, levels, *rule, scales, zeros, codes))
         return AffineBlock(count, group, scales, zeros, codes, (levels - 1).bit_length())
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._kernels import native
+from ..._kernels import NOTHING, native
 from ...errors import InputError
 from ...format.builder import TensorBuilder, build_dense, build_entries
 from ...format.header import Header
@@ -100,10 +100,9 @@ def subtract_sent(
     if header.sparse:
         places, values = build_entries(header, segments)
         places = places if x.positions is None else x.positions.searchsorted(places)
-        out, squares = x.values if context.feedback else x.values[:0].copy(), np.empty(2)
-        native.take_off(widen(values), places, x.values, out, squares)
+        out = x.values if context.feedback else NOTHING
+        lost, left = native.subtract_at(widen(values), places, x.values, out)
         # Only these entries change, so the sum of squares is mended instead of taken again.
-        lost, left = map(float, squares)
         return max(energy - lost, 0.0) + left
     # Low-rank layers come off one after the other, which spares building their sum in memory.
     # That gives what the decoder will, unless it narrows or saturates the sum.
