@@ -14,25 +14,24 @@ REQUIRED_PERCENT = 95
 
 # Everything that reads a message's bytes, or acts on what they say.
 MODULES = (
-    *("wire/*.py", "coders/*.py", "indices/*.py", "values/*.py", "layers/*.py"),
-    *("base.py", "building.py", "decoding.py", "incremental.py", "inspection.py", "reading.py"),
-    *("salvaged.py", "salvaging.py"),
+    *("format/**/*.py", "read/salvage/*.py"),
+    *(f"read/{name}.py" for name in ("decode", "decoder", "inspection", "reader", "reconstruct")),
 )
-# The functions, classes and modules among them that only an encoder runs.
+# The functions and classes among them that only an encoder runs.
 ENCODER_SIDE = {
-    "wire/fields.py": ("varint",),
-    "wire/metadata.py": ("_plain", "pack_metadata"),
-    "wire/records.py": ("seal", "ChainWriter"),
-    "coders/byte_coded.py": ("write_byte_coded",),
-    "coders/packed.py": ("pack",),
-    "coders/rans.py": ("RansPlan", "_lanes"),
-    "coders/rice.py": ("RicePlan",),
-    "coders/streams.py": ("write_stream", "_smallest", "_looks_uniform"),
-    "values/affine.py": ("AffineBlock.write",),
-    "values/lowrank.py": ("LowRankBlock.write",),
-    "values/raw.py": ("RawBlock.write",),
-    "layers/framing.py": ("tensor_records", "start_message"),
-    "layers/segment.py": ("Segment.write",),
+    "format/wire/fields.py": ("varint",),
+    "format/wire/metadata.py": ("_plain", "pack_metadata"),
+    "format/wire/records.py": ("seal", "ChainWriter", "version_to_write"),
+    "format/coders/byte_coded.py": ("write_byte_coded",),
+    "format/coders/packed.py": ("pack",),
+    "format/coders/rans.py": ("RansPlan", "_lanes"),
+    "format/coders/rice.py": ("RicePlan",),
+    "format/coders/streams.py": ("write_stream", "_smallest", "_looks_uniform"),
+    "format/values/affine.py": ("AffineBlock.write",),
+    "format/values/lowrank.py": ("LowRankBlock.write",),
+    "format/values/raw.py": ("RawBlock.write",),
+    "format/framing.py": ("start_message",),
+    "format/segment.py": ("write_segment",),
 }
 
 

@@ -65,61 +65,16 @@ _LATER = {
     "write.writer": ("Writer", "save"),
 }
 
-__all__ = [
-    "Accumulator",
-    "AtomicFile",
-    "BudgetError",
-    "Codec",
-    "CodecError",
-    "CodecLike",
-    "Coder",
-    "Context",
-    "CorruptError",
-    "DecodeError",
-    "Decoder",
-    "Encoder",
-    "Field",
-    "GradwireError",
-    "GradwireWarning",
-    "InputError",
-    "LayerInfo",
-    "LimitError",
-    "Limits",
-    "LostBytes",
-    "LostTensors",
-    "MessageInfo",
-    "MismatchError",
-    "NonFiniteError",
-    "PartialTensor",
-    "Pending",
-    "Quantizer",
-    "Reader",
-    "Rule",
-    "Salvaged",
-    "Selector",
-    "Sparse",
-    "Stats",
-    "TensorInfo",
-    "Totals",
-    "TruncatedError",
-    "UnsupportedError",
-    "Writer",
-    "annotate",
-    "catalog",
-    "check_codec",
-    "codec_for",
-    "decode",
-    "encode",
-    "inspect",
-    "load",
-    "match_rules",
-    "register_coder",
-    "register_method",
-    "salvage",
-    "save",
-    "simd_level",
-    "verify",
-]
+__all__ = ["Limits", "Sparse", "decode", "encode", "simd_level", "verify"]
+__all__ += ["AtomicFile", "Decoder", "Reader", "Writer", "load", "save"]
+__all__ += ["Accumulator", "Encoder", "Pending", "Stats", "Totals"]
+__all__ += ["Codec", "CodecLike", "Rule", "catalog", "check_codec", "codec_for", "match_rules"]
+__all__ += ["Coder", "Context", "Quantizer", "Selector", "register_coder", "register_method"]
+__all__ += ["Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"]
+__all__ += ["LostBytes", "LostTensors", "PartialTensor", "Salvaged", "salvage"]
+__all__ += ["BudgetError", "CodecError", "InputError", "NonFiniteError"]
+__all__ += ["CorruptError", "LimitError", "MismatchError", "TruncatedError", "UnsupportedError"]
+__all__ += ["DecodeError", "GradwireError", "GradwireWarning"]
 
 if not TYPE_CHECKING:
 

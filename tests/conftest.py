@@ -30,7 +30,7 @@ def torch():
 def registries():
     """Forgets the coders and methods that a test registers."""
     from gradwire.format.coders.registry import _coders
-    from gradwire.methods.registry import METHODS
+    from gradwire.methods.parsing import METHODS
     from gradwire.methods.stage import parse_codec
 
     saved = [(registry, dict(registry)) for registry in (_coders, METHODS)]

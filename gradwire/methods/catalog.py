@@ -9,6 +9,7 @@ from ..format.coders.registry import coder_names
 from .budget import Budget
 from .lowrank import LowRank
 from .options import options_of
+from .parsing import METHODS, PRESETS
 from .quantizers.affine import Affine
 from .quantizers.cast import Cast
 from .quantizers.codebook import Codebook
@@ -17,7 +18,6 @@ from .quantizers.jointsq import JointSQ
 from .quantizers.lossless import Lossless, Raw
 from .quantizers.natural import Natural, NaturalDither
 from .quantizers.sign import Sign
-from .registry import METHODS, PRESETS
 from .segments import ENCODINGS
 from .selectors.bernoulli import Bernoulli
 from .selectors.randk import RandK

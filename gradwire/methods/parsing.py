@@ -2,13 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import CodecError, quoted
-from .options import options_of
-from .registry import METHODS, PRESETS
-from .spelling import unknown
+from .options import Method, options_of
+
+# `catalog` fills this in, since the methods depend on this module.
+METHODS: dict[str, type[Method]] = {}
+PRESETS = {
+    "topk_int8": "topk(ratio=0.1) + affine(bits=8, symmetric=true, block=tensor)",
+    "sparseloco": "topk(k=64, tile=64) + codebook(bins=4, sigmas=6)",
+    "demo": "dct(tile=64) + topk(k=32, tile=64)",
+}
 
 _STAGE = re.compile(r"([a-z_][a-z0-9_]*)(?:\(([^()]*)\))?(?:\+(?=.)|\Z)")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
@@ -70,3 +76,13 @@ def _value(text: str) -> object:
         # Moving the exponent rounds once, so that 7% is the same float as 0.07.
         return float(f"{number[1]}e{int(number[2] or 0) - 2 * len(number[3])}")
     return _WORDS.get(text, text)
+
+
+def unknown(kind: str, word: object, known: Iterable[str]) -> CodecError:
+    """An error that offers the nearest valid spelling."""
+    from difflib import get_close_matches
+
+    choices = list(known)
+    near = get_close_matches(str(word)[:100], choices, 1, 0.5)
+    hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(choices) or 'none'}"
+    return CodecError(f"unknown {kind} {quoted(word)}: {hint}")

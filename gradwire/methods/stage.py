@@ -17,11 +17,10 @@ from ..tensors.statistics import largest, require_finite
 from .context import Context
 from .entries import Entries
 from .options import Method
-from .parsing import parse_stages
+from .parsing import parse_stages, unknown
 from .plan import SEGMENT_VALUES, Plan, Rounding
 from .prepared import Prepared
 from .segments import ENCODINGS
-from .spelling import unknown
 from .tables import GivenCodes, code_type
 
 _ORDER = ("transform", "selector", "quantizer", "index", "coder")

@@ -29,15 +29,7 @@ def encode(
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    message = MessageWriter(
-        structure,
-        metadata=metadata,
-        seed=seed,
-        nonfinite=nonfinite,
-        threads=threads,
-        base=base,
-        version=version,
-    )
+    message = MessageWriter(structure, metadata, seed, nonfinite, base, version, threads)
     out = MemorySink()
     message.write_all(out.write, items, rules)
     return out.finish()

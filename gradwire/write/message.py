@@ -55,13 +55,12 @@ class MessageWriter:
     def __init__(
         self,
         structure: int,
-        *,
         metadata: Mapping[str, Any] | None,
         seed: int | None,
         nonfinite: str,
+        base: Any,
+        version: int | None,
         threads: int | None,
-        base: Any = None,
-        version: int | None = None,
         step: int = 0,
     ) -> None:
         if version is not None and not (_is_integer(version) and version >= 1):

@@ -51,13 +51,7 @@ class Writer:
         self._structure = STRUCTURES.index(structure)
         self._rules = Rules(codec, _refuse_total_bytes)
         self._message = MessageWriter(
-            self._structure,
-            metadata=metadata,
-            seed=seed,
-            nonfinite=nonfinite,
-            threads=threads,
-            base=base,
-            version=version,
+            self._structure, metadata, seed, nonfinite, base, version, threads
         )
         self._names: set[Key] = set()
         self._sink = open_sink(target)
@@ -177,15 +171,7 @@ def save(
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    message = MessageWriter(
-        structure,
-        metadata=metadata,
-        seed=seed,
-        nonfinite=nonfinite,
-        threads=threads,
-        base=base,
-        version=version,
-    )
+    message = MessageWriter(structure, metadata, seed, nonfinite, base, version, threads)
     sink = open_sink(target)
     try:
         size = message.write_all(sink.write, items, rules)

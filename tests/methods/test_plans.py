@@ -16,7 +16,9 @@ from gradwire.write.message import MessageWriter
 
 
 def planned(tensor, codec):
-    message = MessageWriter(MAPPING, metadata=None, seed=1, nonfinite="raise", threads=1)
+    message = MessageWriter(
+        MAPPING, metadata=None, seed=1, nonfinite="raise", base=None, version=None, threads=1
+    )
     ((job, plan),) = message.plans([("w", tensor)], Rules(codec))
     return job.context, plan
 

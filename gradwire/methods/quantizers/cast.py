@@ -22,16 +22,13 @@ class Cast(Quantizer):
     """Rounds to a narrower float, saturating at its largest value. `float8` is float8_e4m3fn."""
 
     name = "cast"
+    overshoots = False
     dtype: str
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, str):
             object.__setattr__(self, "dtype", _ALIASES.get(self.dtype, self.dtype))
         self._choice("dtype", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-
-    @property
-    def overshoots(self) -> bool:
-        return False
 
     def prepare(self, values: Array, context: Context) -> Rounding:
         return self

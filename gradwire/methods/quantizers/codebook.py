@@ -24,6 +24,8 @@ class Codebook(Quantizer):
     that span that many standard deviations about the mean (SparseLoCo). Zeros stay zero."""
 
     name = "codebook"
+    # Taking each bin's mean is a projection, which cannot lengthen the error.
+    overshoots = False
     bits: int | None = None
     bins: int | None = None
     sigmas: float | None = None
@@ -33,11 +35,6 @@ class Codebook(Quantizer):
         self._integer("bits", 1, 12)
         self._integer("bins", 2, 1 << 12)
         self._positive("sigmas")
-
-    @property
-    def overshoots(self) -> bool:
-        # Taking each bin's mean is a projection, which cannot lengthen the error.
-        return False
 
     def prepare(self, values: Array, context: Context) -> Rounding:
         bins, working = self.bins or 1 << (self.bits or 0), context.dtype.working

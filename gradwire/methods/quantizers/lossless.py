@@ -15,11 +15,8 @@ class Lossless(Quantizer):
     """Every bit kept, in as few bytes as byte planes and sparsity allow."""
 
     name = "lossless"
+    overshoots = False
     is_exact = True
-
-    @property
-    def overshoots(self) -> bool:
-        return False
 
     def omega(self, d: int) -> float:
         return 0.0

@@ -20,10 +20,7 @@ class Natural(Quantizer):
     """Each magnitude rounded without bias to a neighbouring power of two."""
 
     name = "natural"
-
-    @property
-    def overshoots(self) -> bool:
-        return False
+    overshoots = False
 
     def omega(self, d: int) -> float:
         return 1 / 8

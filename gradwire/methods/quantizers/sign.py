@@ -18,6 +18,8 @@ class Sign(Quantizer):
     """The sign times the mean magnitude (`norm=1`) or the root mean square (`norm=2`)."""
 
     name = "sign"
+    # At a bit a value, only a long stream can pay for enough rANS lanes.
+    segment_values = 4 * SEGMENT_VALUES
     norm: int = 1
 
     def __post_init__(self) -> None:
@@ -27,11 +29,6 @@ class Sign(Quantizer):
     @property
     def overshoots(self) -> bool:
         return self.norm == 2
-
-    @property
-    def segment_values(self) -> int:
-        # At a bit a value, only a long stream can pay for enough rANS lanes.
-        return 4 * SEGMENT_VALUES
 
     def prepare(self, values: Array, context: Context) -> Rounding:
         working, found = context.dtype.working, moments(values)

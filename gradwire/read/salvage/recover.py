@@ -181,17 +181,21 @@ class _Salvager:
             if len(cursor.body) > self._limits.max_record_bytes:
                 raise self._limits.exceeded("max_record_bytes", len(cursor.body))
         except DecodeError as error:
-            self._lose(str(error))
+            self._lose(error)
         if self._tensor and self._gap:
             segment = self._tensor.segments[-1]
             self._losses.append((before, (segment.layer, segment.start)))
         self._gap = False
 
-    def _lose(self, reason: str) -> None:
+    def _lose(self, cause: DecodeError | str) -> None:
         """Gives up on the latest tensor."""
         key = self._tensor.key if self._tensor else self._parser.key
         name = key if isinstance(key, str) else None
-        self._lost.append(LostTensors(range(self._number, self._number + 1), name, reason))
+        numbers, error = (
+            range(self._number, self._number + 1),
+            None if isinstance(cause, str) else cause,
+        )
+        self._lost.append(LostTensors(numbers, name, str(cause), error))
         self._parser.skip_to(self._number + 1)
         self._tensor = None
 
@@ -204,7 +208,7 @@ class _Salvager:
             if self._tensor:
                 self._decode(self._tensor)
         except DecodeError as error:
-            self._lose(str(error))
+            self._lose(error)
         self._tensor = None
 
     def _decode(self, tensor: StoredTensor) -> None:

@@ -5,11 +5,11 @@ state in, by one assignment. So a step that fails, is interrupted or is dropped 
 """
 
 import math
-from _thread import RLock
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -53,14 +53,6 @@ class Pending:
     extra: Any = field(default=None, repr=False)
 
 
-class _Lock(RLock):  # type: ignore[misc]
-    """A re-entrant lock whose copy is a new lock. It is entered and left in C, where no
-    KeyboardInterrupt can come between the two halves of either."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Lock, ()
-
-
 class Encoder:
     """Encodes one step's tensors after another, adding to each what earlier messages lost of it.
 
@@ -85,17 +77,19 @@ class Encoder:
         thread_count(threads)
         self.error_feedback, self.decay = bool(error_feedback), float(decay)
         self.nonfinite, self.threads = nonfinite, threads
-        self._state, self._lock = EncoderState(checked_seed(seed)), _Lock()
+        self._state = EncoderState(checked_seed(seed))
+        # Calls hold it, and a subclass guards its own state with it.
+        self.lock = RLock()
         self.codec = codec
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
+        with self.lock:
             # From here on neither encoder overwrites the arrays that both can see.
             self._state = replace(self._state, private=frozenset(), shared=True)
-            return self.__dict__ | {"_state": replace(self._state, spares={})}
+            return self.__dict__ | {"_state": replace(self._state, spares={}), "lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=_Lock())
+        self.__dict__.update(state, lock=RLock())
 
     @property
     def codec(self) -> CodecLike | Callable[[int], CodecLike]:
@@ -108,11 +102,6 @@ class Encoder:
         if not (scheduled := is_schedule(given)):
             Rules(given)
         self._codec = codec, scheduled
-
-    @property
-    def lock(self) -> RLock:
-        """The re-entrant lock that calls hold. A subclass guards its own state with it."""
-        return self._lock
 
     @property
     def step(self) -> int:
@@ -135,7 +124,7 @@ class Encoder:
     @property
     def residuals(self) -> dict[Key, Any]:
         """A copy of each residual, in float32 or wider; a `Sparse` where the inputs were sparse."""
-        with self._lock:
+        with self.lock:
             return {
                 key: kept.values.reshape(kept.shape).copy()
                 if kept.positions is None
@@ -154,7 +143,7 @@ class Encoder:
         """The next message: `prepare`, then `commit`. If it fails, the encoder is as it was."""
         # A subclass's `prepare` need not know of `codec`.
         options: dict[str, Any] = {} if codec is None else {"codec": codec}
-        with self._lock:
+        with self.lock:
             pending = self.prepare(tensors, metadata=metadata, version=version, **options)
             self.commit(pending)
             return pending.data
@@ -172,10 +161,21 @@ class Encoder:
 
         `codec` is anything `encode` takes, and replaces the encoder's for this message.
         """
-        with self._lock:
+        with self.lock:
             state = self._state
             rules = Rules(self.rules if codec is None else codec)
-            pending = self._prepare(state, tensors, rules, metadata, version)
+            structure, items = unpack(tensors)
+            message = MessageWriter(
+                structure,
+                metadata,
+                state.seed,
+                self.nonfinite,
+                None,
+                version,
+                self.threads,
+                state.step,
+            )
+            pending = self._write(message, state, items, rules)
             if self._state.epoch != state.epoch:
                 raise InputError(
                     "the encoder was changed from inside its own call, by a rule, a schedule, a "
@@ -183,24 +183,9 @@ class Encoder:
                 )
             return pending
 
-    def _prepare(
-        self,
-        state: EncoderState,
-        tensors: Any,
-        rules: Rules,
-        metadata: Mapping[str, Any] | None,
-        version: int | None,
+    def _write(
+        self, message: MessageWriter, state: EncoderState, items: Any, rules: Rules
     ) -> Pending:
-        structure, items = unpack(tensors)
-        message = MessageWriter(
-            structure,
-            metadata=metadata,
-            seed=state.seed,
-            nonfinite=self.nonfinite,
-            threads=self.threads,
-            version=version,
-            step=state.step,
-        )
         # For each float tensor: input plus residual, and its sum of squares.
         inputs: dict[Key, tuple[Entries, float]] = {}
         out, pending = MemorySink(), Pending(b"", True, state.epoch, Totals(), {}, {}, {})
@@ -228,7 +213,7 @@ class Encoder:
 
     def commit(self, *prepared: Pending) -> None:
         """Ends the step with these messages, which must have no name in common."""
-        with self._lock:
+        with self.lock:
             state = self._state
             if any(not isinstance(one, Pending) or one._epoch != state.epoch for one in prepared):
                 raise InputError("a message was not prepared by this encoder in its present state")
@@ -261,7 +246,7 @@ class Encoder:
 
     def forget(self, names: set[Key] | None) -> None:
         """What `reset` does once it has read its argument. A subclass with state extends this."""
-        with self._lock:
+        with self.lock:
             state = self._state
             gone = {*state.residuals, *state.warm} if names is None else names
             self._state = replace(
@@ -276,13 +261,13 @@ class Encoder:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, in types that `torch.load(weights_only=True)` accepts."""
-        with self._lock:
+        with self.lock:
             return self._state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from a `state_dict()`. The codec and options stay as they were given."""
         loaded = EncoderState.from_dict(state)
-        with self._lock:
+        with self.lock:
             self._state = replace(loaded, checked_globs=self._state.checked_globs)
 
     def _add_residual(
@@ -293,10 +278,7 @@ class Encoder:
         key, first_name, lossy = context.name, context.first_name, not rule.codec.is_exact
         residual = state.residuals.get(key) if self.error_feedback else None
         if residual:
-            try:
-                residual.check(source)
-            except InputError as error:
-                raise error.at(key) from None
+            residual.check(key, source)
         if not source.dtype.is_float:
             return job
         feedback = self.error_feedback and (lossy or residual is not None)

@@ -14,6 +14,7 @@ from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
 from ...tensors.statistics import energy_of
+from ...tensors.structure import Key
 from ..planning import Job
 
 # Below this sum of squares, no sum of layers comes near the largest float32.
@@ -36,12 +37,12 @@ class Residual(NamedTuple):
             values, positions = values[nonzero], positions[nonzero]
         return cls(source.dtype, source.shape, values, positions)
 
-    def check(self, source: Source) -> None:
+    def check(self, key: Key, source: Source) -> None:
         if source.shape != self.shape or source.dtype.working != self.dtype.working:
             raise InputError(
                 f"the residual is for {self.dtype.name} {self.shape}, but the tensor is now "
                 f"{source.dtype.name} {source.shape}; reset() its name to start afresh"
-            )
+            ).at(key)
 
 
 def add_residual(
