@@ -13,8 +13,6 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
-import numpy as np
-
 from .._kernels import ieee
 from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor
@@ -22,14 +20,14 @@ from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
 from ..tensors.dtypes import Array, Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import Converter, converter_for, from_torch, is_torch
+from ..tensors.frameworks import Converter, converter_for, is_torch
 from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
 from ..tensors.structure import MAPPING, Key, pack
 from ..threads import thread_count
 from .decode import parse
 from .reconstruct import TensorDecoder
-from .sums import HostSum, Maximum, Sum, as_reals, is_summed
+from .sums import HostSum, Maximum, Sum, host_reals
 
 _AS_ARRAYS = converter_for("numpy")
 
@@ -114,7 +112,7 @@ class Accumulator:
         weight, entries, spread = _checked_weight(weight), {}, None
         for tensor in self._parsed(data):
             own = self._sums[tensor.key]
-            if spread is None and _spread_over_entries(tensor):
+            if spread is None and not self._on_device and _spread_over_entries(tensor):
                 spread = tensor.key
             decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish(_AS_ARRAYS)
             if isinstance(decoded, Sparse):
@@ -181,15 +179,16 @@ class Accumulator:
 
     def _new(self, key: Key, to_result: Converter) -> Sum:
         like, (dtype, shape) = self._expected.tensors[key], self._expected.forms[key]
+        summed = dtype.is_float or dtype.numpy.kind == "c"
         if not self._on_device:
-            return (HostSum if is_summed(dtype) else Maximum)(dtype, shape, to_result)
+            return (HostSum if summed else Maximum)(dtype, shape, to_result)
         if not is_torch(like):
             raise InputError(f"on_device needs torch tensors, not {type(like).__name__}").at(key)
         from .device_sums import DeviceSum, SparseDeviceSum
 
         if like.is_sparse:
-            return SparseDeviceSum(dtype, like)
-        return DeviceSum(dtype, like) if is_summed(dtype) else Maximum(dtype, shape, to_result)
+            return SparseDeviceSum(dtype, like, to_result)
+        return DeviceSum(dtype, like, to_result) if summed else Maximum(dtype, shape, to_result)
 
     def _forget_messages(self) -> None:
         self._count, self._weight = 0, 0.0
@@ -213,35 +212,45 @@ class Accumulator:
             raise refuse("base-digest", why) from None
 
     def _add(self, entries: dict[Key, tuple[Any, Any]], weight: float, spread: Key | None) -> None:
-        reals = {
-            key: as_reals(values if isinstance(values, np.ndarray) else from_torch(values))
-            for key, (_, values) in entries.items()
-            if self._finite and self._sums[key].summed
-        }
-        tops = {key: _largest(key, values) for key, values in reals.items()}
-        factor = weight * self._clipping(list(reals.values()))
+        tops, clipping = self._measure(entries) if self._finite else ({}, 1.0)
+        factor = weight * clipping
         with self._lock:
             self._check_whole()
-            bounds, staged = dict.fromkeys(entries, 0.0) | self._bounds, []
+            bounds, staged = dict.fromkeys(entries, 0.0) | self._bounds, {}
             # float32 would lose a small factor itself, or its product with small values.
             total, tiny = self._weight + weight, 0 < factor < 2.0**-60 or 0 < weight < 2.0**-60
             for key, (positions, values) in entries.items():
                 wide = False
-                if (top := tops.get(key)) is not None:
+                if key in tops:
+                    top = tops[key]
                     bounds[key] += factor * top
                     if not (most := max(bounds[key], total)) < math.inf:
                         why = "the sum could overflow float64, so nothing was added"
                         raise NonFiniteError(why).at(key)
                     wide = tiny or most > 2.0**127 or (factor < 1 and 0 < factor * top < 2.0**-100)
-                staged.append((key, self._sums[key].stage(positions, values, wide)))
+                staged[key] = self._sums[key].stage(positions, values, wide)
             # Undoing an interrupt in what follows would take a copy of every sum.
             self._changing = True
-            for key, (own, positions, values) in staged:
+            for key, (own, positions, values) in staged.items():
                 own.add(positions, values, factor, weight)
                 self._sums[key] = own
             self._bounds, self._count, self._weight = bounds, self._count + 1, total
             self._spread = spread if self._spread is None else self._spread
             self._changing = False
+
+    def _measure(self, entries: dict[Key, tuple[Any, Any]]) -> tuple[dict[Key, float], float]:
+        """Each float tensor's largest magnitude, and the factor that `max_norm` asks for."""
+        reals = {key: one[1] for key, one in entries.items() if self._sums[key].summed}
+        if self._on_device:
+            reals = {key: host_reals(one) for key, one in reals.items()}
+        tops = {}
+        for key, values in reals.items():
+            try:
+                tops[key] = largest(values)
+            except NonFiniteError:
+                why = "the message holds NaN or infinity, and was not added"
+                raise NonFiniteError(why).at(key) from None
+        return tops, self._clipping(list(reals.values()))
 
     def _clipping(self, tensors: list[Array]) -> float:
         if self._max_norm is None:
@@ -268,11 +277,3 @@ def _checked_weight(weight: Any) -> float:
     if not isinstance(number, float | Real) or number < 0 or not number <= sys.float_info.max:
         raise InputError(f"weight must be a finite number of at least 0, not {weight!r}")
     return float(number)
-
-
-def _largest(key: Key, values: Array) -> float:
-    try:
-        return largest(values)
-    except NonFiniteError:
-        why = "the message holds NaN or infinity, and was not added"
-        raise NonFiniteError(why).at(key) from None

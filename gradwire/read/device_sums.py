@@ -13,23 +13,21 @@ import torch
 from torch import Tensor
 
 from ..tensors.dtypes import DType
-from ..tensors.frameworks import converter_like, from_torch, to_torch
+from ..tensors.frameworks import Converter, to_torch
 from ..tensors.structure import Key
-from .sums import Sum, as_reals
-
-
-def _paired(values: Tensor) -> Tensor:
-    """Complex arithmetic would spread an infinity in one part to the other, as NaN."""
-    return torch.view_as_real(values) if values.is_complex() else values
+from .sums import Sum, host_reals
 
 
 class DeviceSum(Sum):
-    """A dense float or complex tensor, which takes no memory until values come."""
+    """A dense float or complex tensor, which takes no memory until values come.
 
-    def __init__(self, dtype: DType, like: Tensor) -> None:
+    Complex values are kept as pairs, since complex arithmetic would spread an infinity as NaN.
+    """
+
+    def __init__(self, dtype: DType, like: Tensor, to_result: Converter) -> None:
         self._device, self._layout = like.device, like.layout
-        self._first_type = torch.float32 if dtype.is_narrow else like.dtype
-        super().__init__(dtype, tuple(like.shape), converter_like(like))
+        self._first_type = torch.float32 if dtype.is_narrow else like.dtype.to_real()
+        super().__init__(dtype, tuple(like.shape), to_result)
 
     def clear(self) -> None:
         self._type = self._first_type
@@ -44,51 +42,52 @@ class DeviceSum(Sum):
         target = self
         if wide:
             target = copy.copy(self)
-            target._type = torch.promote_types(self._type, torch.float64)
+            target._type = torch.float64
+            target._sums = None if self._sums is None else self._sums.to(torch.float64)
         values = values.to(self._device) if isinstance(values, Tensor) else self.to_result(values)
+        values = torch.view_as_real(values) if self.parts == 2 else values
         return target, None if positions is None else self.to_result(positions), values
 
     def add(self, positions: Tensor | None, values: Tensor, factor: float, weight: float) -> None:
         values = self._scaled(values, factor)
-        if positions is None and self._sums is None:
-            self._sums = values
-            return
-        self._sums = self._flat()
-        if positions is None:
-            _paired(self._sums).add_(_paired(values))
+        if positions is not None:
+            self._sums = self._flat().index_add_(0, positions, values)
         else:
-            _paired(self._sums).index_add_(0, positions, _paired(values))
+            self._sums = values if self._sums is None else self._sums.add_(values)
 
     def total(self, shared: bool) -> Tensor:
-        return (self._flat() if shared else self._flat().clone()).view(self.shape)
+        return self._unpaired(self._flat() if shared else self._flat().clone()).view(self.shape)
 
     def mean(self, weight: float | None, finite: bool) -> Tensor:
         return self._mean_of(self._flat(), weight, finite).view(self.shape)
 
     def _scaled(self, values: Tensor, factor: float) -> Tensor:
-        values = values.to(self._type)
-        if self.summed and factor != 1:
-            _paired(values).mul_(factor)
-        return values
+        values = values if values.dtype == self._type else values.to(self._type)
+        return values.mul_(factor) if self.summed and factor != 1 else values
 
     def _flat(self) -> Tensor:
-        if self._sums is None:
-            return torch.zeros(math.prod(self.shape), dtype=self._type, device=self._device)
-        return self._sums.to(self._type)
+        return self._zeros(math.prod(self.shape)) if self._sums is None else self._sums
+
+    def _zeros(self, size: int) -> Tensor:
+        shape = (size, 2) if self.parts == 2 else (size,)
+        return torch.zeros(shape, dtype=self._type, device=self._device)
+
+    def _unpaired(self, sums: Tensor) -> Tensor:
+        return torch.view_as_complex(sums) if self.parts == 2 else sums
 
     def _mean_of(self, sums: Tensor, weight: float | None, finite: bool) -> Tensor:
         """On the host, since a GPU would multiply by the rounded reciprocal."""
         assert weight
-        mean = self._divided(as_reals(from_torch(sums)), weight, finite)
+        mean = self._divided(host_reals(sums).ravel(), weight, finite)
         return to_torch(mean).to(self._device)  # type: ignore[no-any-return]
 
 
 class SparseDeviceSum(DeviceSum):
     """A sparse COO tensor of any dtype. It keeps the entries, and adds them up when asked."""
 
-    def __init__(self, dtype: DType, like: Tensor) -> None:
+    def __init__(self, dtype: DType, like: Tensor, to_result: Converter) -> None:
         self._sparse_dim = like.sparse_dim()
-        super().__init__(dtype, like)
+        super().__init__(dtype, like, to_result)
 
     def clear(self) -> None:
         super().clear()
@@ -104,7 +103,8 @@ class SparseDeviceSum(DeviceSum):
         self._entries = [*self._entries, (positions, self._scaled(values, factor))]
 
     def total(self, shared: bool) -> Tensor:
-        return self._as_coo(*self._merged())
+        rows, block = self._merged()
+        return self._as_coo(rows, self._unpaired(block))
 
     def mean(self, weight: float | None, finite: bool) -> Tensor:
         rows, block = self._merged()
@@ -115,11 +115,11 @@ class SparseDeviceSum(DeviceSum):
         run = max(math.prod(self.shape[self._sparse_dim :]), 1)
         none = torch.empty(0, dtype=torch.int64, device=self._device)
         rows = torch.unique(torch.cat([none, *(at // run for at, _ in self._entries)]))
-        block = torch.zeros(len(rows) * run, dtype=self._type, device=self._device)
+        block = self._zeros(len(rows) * run)
         for number, (at, values) in enumerate(self._entries):
             places = torch.searchsorted(rows, at // run) * run + at % run
             if self.summed or not number:
-                _paired(block).index_add_(0, places, _paired(values.to(self._type)))
+                block.index_add_(0, places, values.to(self._type))
             else:
                 block = block.maximum(torch.zeros_like(block).index_add_(0, places, values))
         return rows, block

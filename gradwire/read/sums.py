@@ -9,18 +9,17 @@ import numpy as np
 
 from .._kernels import NOTHING, native
 from ..format.values.block import saturated
+from ..tensors.arrays import as_array
 from ..tensors.dtypes import F32, F64, Array, DType, narrow, widen
 from ..tensors.frameworks import Converter
 from ..tensors.inputs import read_tensor
 from ..tensors.structure import Key
 
 
-def is_summed(dtype: DType) -> bool:
-    return dtype.is_float or dtype.numpy.kind == "c"
-
-
-def as_reals(values: Array) -> Array:
-    return values.view(values.real.dtype) if values.dtype.kind == "c" else values
+def host_reals(values: Any) -> Array:
+    """Flat values of any kind as a NumPy array, with complex ones as pairs."""
+    array = as_array(values)
+    return array.view(array.real.dtype)
 
 
 class Sum(ABC):
@@ -34,7 +33,8 @@ class Sum(ABC):
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], to_result: Converter) -> None:
         self.dtype, self.shape, self.to_result = dtype, shape, to_result
-        self.summed, self.parts = is_summed(dtype), 2 if dtype.numpy.kind == "c" else 1
+        self.parts = 2 if dtype.numpy.kind == "c" else 1
+        self.summed = dtype.is_float or self.parts == 2
         self.working = F64 if dtype.size == 8 * self.parts else F32
         self.clear()
 
@@ -94,7 +94,7 @@ class HostSum(Sum):
         if self.parts == 1:
             return NOTHING if positions is None else positions, widen(values)
         both = NOTHING if positions is None else (2 * positions[:, None] + np.arange(2)).ravel()
-        return both, as_reals(values)
+        return both, values.view(self.working)
 
     def stage(self, positions: Array, values: Array, wide: bool) -> tuple[Self, Array, Array]:
         target = self

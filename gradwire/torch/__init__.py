@@ -11,9 +11,10 @@ except ModuleNotFoundError as error:
     raise ImportError("gradwire.torch needs PyTorch: run `pip install 'torch>=2.5'`") from None
 
 from .collectives import all_reduce
-from .ddp import HookState, compress_ddp
+from .ddp import compress_ddp
 from .device import DeviceEncoder
 from .diloco import DiLoCo
+from .hook import HookState
 from .shards import Piece, plan_shards
 
 __all__ = [

@@ -41,12 +41,14 @@ class BackwardPass:
         buffer = bucket.buffer()
         for parameter, gradient in gradients_in(bucket):
             self._gradients[keys[id(parameter)]] = gradient
-        devices = None if buffer.is_cpu else [buffer.device]
-        self._buckets.append((torch.futures.Future(devices=devices), buffer))
+        future: torch.futures.Future[Tensor] = torch.futures.Future(
+            devices=None if buffer.is_cpu else [buffer.device]
+        )
+        self._buckets.append((future, buffer))
         if buffer.is_cuda:
             stream = torch.cuda.current_stream(buffer.device)
             self._streams = self._streams | {buffer.device: stream}
-        return self._buckets[-1][0]
+        return future
 
     def send_ready(self, sender: Executor) -> None:
         # NCCL needs one order for all the collectives on a GPU, those of the backward pass

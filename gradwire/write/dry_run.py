@@ -22,6 +22,6 @@ def check_codec(codec: CodecLike, like: Any) -> None:
 def _placeholder(dtype: DType, shape: tuple[int, ...]) -> Any:
     """Floats cost only their headers. Complex values travel exactly, so they are given some."""
     if dtype.numpy.kind == "c":
-        pairs = np.random.default_rng(0).standard_normal((*shape, 2), f"f{dtype.size // 2}")
-        return pairs.view(dtype.numpy).reshape(shape)
+        real, imaginary = np.random.default_rng(0).standard_normal((2, *shape))
+        return np.asarray(real + 1j * imaginary, dtype.numpy)
     return Sparse([], np.empty(0, dtype.numpy), shape)
