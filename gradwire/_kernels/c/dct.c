@@ -36,6 +36,9 @@ enum { SIDE = 64 };
 #define EACH(i, from, end) _Pragma("GCC unroll 64") for (int i = from; i < end; i++)
 #endif
 
+#define HOOKS dct.h
+#include "simd/hooks.h"
+
 #define TEMPLATE "dct.c"
 #include "each_real.h"
 
@@ -70,22 +73,7 @@ static void R(dct_strip)(R(vector) *restrict x, size_t n, const real *restrict c
 
 /* Transposes a square one vector wide, into rows that are `stride` apart. */
 INLINE void R(transpose)(const R(vector) * square, real *restrict out, size_t stride) {
-#if defined(GW_AVX512)
-    if (sizeof(real) == 4) {
-        const __m512i low =
-            _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-        const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-        __m512i rows[16], mixed[16];
-        EACH(i, 0, 16) rows[i] = _mm512_loadu_si512(square + i);
-        EACH(round, 0, 4) {
-            EACH(i, 0, 16)
-            mixed[i] = _mm512_permutex2var_epi32(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
-            EACH(i, 0, 16) rows[i] = mixed[i];
-        }
-        EACH(i, 0, 16) _mm512_storeu_si512(out + (size_t)i * stride, rows[i]);
-        return;
-    }
-#endif
+    if (sizeof(real) == 4 && simd_transpose((const void *)square, (void *)out, stride)) return;
     const size_t lanes = VECTOR_BYTES / sizeof(real);
     for (size_t y = 0; y < lanes; y++)
         for (size_t x = 0; x < lanes; x++)

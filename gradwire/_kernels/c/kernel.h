@@ -15,17 +15,7 @@
 #error "gradwire's kernels need a little-endian machine"
 #endif
 
-#if defined(GW_AVX2)
-#include <immintrin.h>
-#endif
-
-#if defined(GW_AVX512)
-#define VECTOR_BYTES 64
-#elif defined(GW_AVX2)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
+#include "simd/level.h"
 
 typedef struct {
     void *data; /* a buffer of `n` items of `item` bytes... */

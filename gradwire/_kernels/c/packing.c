@@ -1,6 +1,9 @@
 /* The `none` coder: symbols of a fixed width, packed into a bit string. */
 #include "bit_string.h"
 
+#define HOOKS packing.h
+#include "simd/hooks.h"
+
 INLINE int64_t width_of(int size, const void *symbols, size_t n) {
     /* Or-ing whole words and folding them afterwards serves every size with one loop. */
     uint64_t all = 0;
@@ -33,13 +36,7 @@ INLINE uint64_t spread(uint64_t x, unsigned width) {
 }
 
 INLINE int64_t pack(int size, const void *symbols, size_t n, unsigned width, bit_writer w) {
-    size_t i = 0;
-#if defined(GW_AVX2)
-    for (; size == 1 && width == 1 && i + 32 <= n && w.at + 8 <= w.size; i += 32, w.at += 4) {
-        __m256i bytes = _mm256_loadu_si256((const void *)((const uint8_t *)symbols + i));
-        store(4, w.data + w.at, 0, (uint32_t)_mm256_movemask_epi8(_mm256_slli_epi16(bytes, 7)));
-    }
-#endif
+    size_t i = size == 1 ? simd_pack(symbols, n, width, &w) : 0;
     for (; size == 1 && i + 8 <= n && w.at + 8 <= w.size; i += 8, w.at += width)
         store(8, w.data + w.at, 0, squeeze(load(8, symbols, i / 8), width));
     for (; i < n; i++) write_bits(&w, load(size, symbols, i), width);

@@ -6,32 +6,22 @@
 
 #include "kernel.h"
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#endif
-
 enum { PAIR_LANES = VECTOR_BYTES / 4 };
 
 typedef uint32_t pair_vector __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
 typedef int32_t signed_vector __attribute__((vector_size(VECTOR_BYTES)));
 
+#define HOOKS pairs.h
+#include "simd/hooks.h"
+
 INLINE uint32_t pair(uint32_t first, uint32_t second) { return (first & 0xFFFF) | second << 16; }
 
 INLINE pair_vector add_pairs(pair_vector sum, uint32_t factor, pair_vector y) {
     const pair_vector x = (pair_vector){0} + factor;
-#if defined(GW_AVX512)
-    /* Given the intrinsic, GCC copies every sum to another register and back. */
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
-    return sum;
-#elif defined(GW_AVX2)
-    return sum + (pair_vector)_mm256_madd_epi16((__m256i)x, (__m256i)y);
-#elif defined(__SSE2__)
-    return sum + (pair_vector)_mm_madd_epi16((__m128i)x, (__m128i)y);
-#else
+    if (HAS_SIMD_ADD_PAIRS) return simd_add_pairs(sum, x, y);
 #define HIGH(v) ((pair_vector)((signed_vector)(v) >> 16))
     return sum + HIGH(x << 16) * HIGH(y << 16) + HIGH(x) * HIGH(y);
 #undef HIGH
-#endif
 }
 
 #endif

@@ -5,55 +5,24 @@
 
 /* Below this the quotient of a state and a frequency is too long for a float to estimate. */
 enum { VECTOR_RESOLUTION = 10 };
+/* A vector store reaches this far below the words that it keeps. */
+enum { SPARE_WORDS = 16 };
 
 typedef struct {
     uint32_t states[MAX_LANES];
     uint32_t cells[MAX_TABLES * TOKENS];
     uint16_t *words;
     unsigned lanes, resolution;
-#if defined(GW_AVX512)
-    /* The bytes of 256 cells, for lookups by permutation: the first 2^early tokens of each table.
-     */
-    _Alignas(64) uint8_t planes[4][TOKENS];
-    unsigned early;
-    /* Whether the tokens that occur differ in their low six bits, so that 64 cells serve. */
-    bool folded;
-#endif
+    simd_encoder_tables simd;
 } encoder;
+
+#define HOOKS rans_encode.h
+#include "simd/hooks.h"
 
 /* The cell of each of `n` tokens. `tables` is NULL without contexts. */
 INLINE void look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tables, size_t n,
                     uint32_t *restrict cells) {
-    size_t i = 0;
-#if defined(GW_AVX512)
-    /* Unpacking works within quarters of a vector, so the tokens are first dealt out to match. */
-    const __m512i deal = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    for (; i + 64 <= n; i += 64) {
-        __m512i index = _mm512_loadu_si512(tokens + i), bytes[4];
-        uint64_t late = 0;
-        if (tables) {
-            late = _mm512_cmpge_epu8_mask(index, _mm512_set1_epi8((char)(1 << e->early)));
-            index = _mm512_add_epi8(
-                index, _mm512_slli_epi16(_mm512_loadu_si512(tables + i), (int)e->early));
-        }
-        index = _mm512_permutexvar_epi32(deal, index);
-        UNROLL for (int k = 0; k < 4; k++) bytes[k] =
-            e->folded ? _mm512_permutexvar_epi8(index, _mm512_load_si512(e->planes[k]))
-                      : look_up_bytes((const __m512i *)e->planes[k], index);
-        __m512i freq = _mm512_unpacklo_epi8(bytes[0], bytes[1]),
-                sum = _mm512_unpacklo_epi8(bytes[2], bytes[3]);
-        _mm512_storeu_si512(cells + i, _mm512_unpacklo_epi16(freq, sum));
-        _mm512_storeu_si512(cells + i + 16, _mm512_unpackhi_epi16(freq, sum));
-        freq = _mm512_unpackhi_epi8(bytes[0], bytes[1]),
-        sum = _mm512_unpackhi_epi8(bytes[2], bytes[3]);
-        _mm512_storeu_si512(cells + i + 32, _mm512_unpacklo_epi16(freq, sum));
-        _mm512_storeu_si512(cells + i + 48, _mm512_unpackhi_epi16(freq, sum));
-        for (; late; late &= late - 1) {
-            size_t at = i + (size_t)__builtin_ctzll(late);
-            cells[at] = e->cells[tables[at] * TOKENS + tokens[at]];
-        }
-    }
-#endif
+    size_t i = simd_look_up(e, tokens, tables, n, cells);
     /* The empty statement keeps compilers from using gathers, which are slower than plain loads. */
     for (; i + 4 <= n; i += 4) {
         UNROLL for (size_t k = i; k < i + 4; k++) {
@@ -76,7 +45,7 @@ INLINE uint32_t push(uint32_t x, uint32_t cell, unsigned resolution, uint16_t **
     return q * ((1u << resolution) - freq) + (x + (cell >> 16));
 }
 
-/* Each rounds_* codes whole rounds of `n` symbols, given their cells. */
+/* Codes whole rounds of `n` symbols, given their cells. */
 INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cells, size_t n) {
     uint32_t x[MAX_LANES];
     uint16_t *words = e->words;
@@ -91,116 +60,10 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     e->words = words;
 }
 
-#if defined(GW_AVX2) && !defined(GW_AVX512)
-INLINE void rounds_avx2(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
-    __m256i states[MAX_LANES / 8];
-    uint16_t *words = e->words;
-    const __m256i up = _mm256_set1_epi32((int)e->resolution), low = _mm256_set1_epi32(0xFFFF);
-    const __m256i down = _mm256_set1_epi32(32 - (int)e->resolution);
-    memcpy(states, e->states, 32 * vectors);
-    for (size_t i = n; i; i -= 8 * vectors) {
-        for (unsigned v = vectors; v--;) {
-            size_t at = i - 8 * (vectors - v);
-            __m256i x = states[v];
-            __m256i cell = _mm256_loadu_si256((const void *)(cells + at));
-            __m256i freq = _mm256_and_si256(cell, low);
-            __m256i keep = _mm256_cmpgt_epi32(freq, _mm256_srlv_epi32(x, down));
-            unsigned emit = 255 ^ (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(keep));
-            __m256i halves = _mm256_and_si256(x, low);
-            __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(halves),
-                                              _mm256_extracti128_si256(halves, 1));
-            __m128i order = _mm_loadu_si128((const void *)gw_words_to_top[emit]);
-            _mm_storeu_si128((void *)(words - 8), _mm_shuffle_epi8(packed, order));
-            words -= __builtin_popcount(emit);
-            x = _mm256_blendv_epi8(_mm256_srli_epi32(x, 16), x, keep);
-            /* AVX2 converts only signed integers, hence x / 2 times 2 / freq. */
-            __m256 inverse = _mm256_div_ps(_mm256_set1_ps(2), _mm256_cvtepi32_ps(freq));
-            __m256 half = _mm256_cvtepi32_ps(_mm256_srli_epi32(x, 1));
-            __m256i q = _mm256_cvtps_epi32(_mm256_mul_ps(half, inverse));
-            __m256i r = _mm256_sub_epi32(x, _mm256_mullo_epi32(q, freq));
-            __m256i over = _mm256_srai_epi32(r, 31);
-            __m256i fits = _mm256_cmpgt_epi32(freq, r);
-            q = _mm256_add_epi32(_mm256_add_epi32(q, over),
-                                 _mm256_andnot_si256(fits, _mm256_set1_epi32(1)));
-            r = _mm256_add_epi32(r, _mm256_and_si256(over, freq));
-            r = _mm256_sub_epi32(r, _mm256_andnot_si256(fits, freq));
-            r = _mm256_add_epi32(r, _mm256_srli_epi32(cell, 16));
-            states[v] = _mm256_add_epi32(_mm256_sllv_epi32(q, up), r);
-        }
-    }
-    memcpy(e->states, states, 32 * vectors);
-    e->words = words;
-}
-#endif
-
-#if defined(GW_AVX512)
-INLINE void rounds_avx512(const unsigned vectors, encoder *e, const uint32_t *cells, size_t n) {
-    static const uint16_t low_halves[48] = {[17] = 2, 4,  6,  8,  10, 12, 14, 16,
-                                            18,       20, 22, 24, 26, 28, 30};
-    __m512i states[MAX_LANES / 16];
-    uint16_t *words = e->words;
-    const __m512i down = _mm512_set1_epi32(32 - (int)e->resolution);
-    const __m512i up = _mm512_set1_epi32((int)e->resolution);
-    const __m512i slots = _mm512_set1_epi32(1 << e->resolution);
-    /* Few lanes wait on their states, which an inverse need not. Its extra rounding is harmless
-     * once quotients are below 2^21. */
-    const bool by_inverse = vectors <= 4 && e->resolution > VECTOR_RESOLUTION;
-    for (unsigned v = 0; v < vectors; v++) states[v] = _mm512_loadu_si512(e->states + 16 * v);
-    for (size_t i = n; i; i -= 16 * vectors) {
-        UNROLL for (unsigned v = vectors; v--;) {
-            size_t at = i - 16 * (vectors - v);
-            __m512i x = states[v];
-            __m512i cell = _mm512_loadu_si512(cells + at);
-            __m512i freq = _mm512_and_si512(cell, _mm512_set1_epi32(0xFFFF));
-            __mmask16 emit = _mm512_cmpge_epu32_mask(_mm512_srlv_epi32(x, down), freq);
-            unsigned count = (unsigned)__builtin_popcount(emit);
-            words -= count;
-            /* One permutation narrows the words and moves them to the top of the store. */
-            __m512i order = _mm512_loadu_si512(low_halves + count);
-            __m512i top = _mm512_permutexvar_epi16(order, _mm512_maskz_compress_epi32(emit, x));
-            _mm256_storeu_si256((void *)(words + count - 16), _mm512_castsi512_si256(top));
-            x = _mm512_mask_srli_epi32(x, emit, x, 16);
-            /* Every rounding is down, so the quotient is right or one short. */
-            enum { TOWARD_ZERO = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC };
-            const __m512 state = _mm512_cvt_roundepu32_ps(x, TOWARD_ZERO);
-            const __m512 divisor = _mm512_cvtepi32_ps(freq);
-            __m512 ratio;
-            if (by_inverse) {
-                ratio = _mm512_div_round_ps(_mm512_set1_ps(1), divisor, TOWARD_ZERO);
-                ratio = _mm512_mul_round_ps(state, ratio, TOWARD_ZERO);
-            } else {
-                ratio = _mm512_div_round_ps(state, divisor, TOWARD_ZERO);
-            }
-            __m512i q = _mm512_cvttps_epi32(ratio), gap = _mm512_sub_epi32(slots, freq);
-            /* The remainder is below twice the frequency, so the quicker 16-bit product serves. */
-            __m512i r = _mm512_maskz_sub_epi16(0x55555555, x, _mm512_mullo_epi16(q, freq));
-            x = _mm512_add_epi32(_mm512_sllv_epi32(q, up), _mm512_srli_epi32(cell, 16));
-            x = _mm512_add_epi32(x, r);
-            states[v] = _mm512_mask_add_epi32(x, _mm512_cmpge_epu32_mask(r, freq), x, gap);
-        }
-    }
-    for (unsigned v = 0; v < vectors; v++) _mm512_storeu_si512(e->states + 16 * v, states[v]);
-    e->words = words;
-}
-#endif
-
 INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     const unsigned lanes = e->lanes;
-#if defined(GW_AVX512)
-    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16) {
-        if (lanes == 16) rounds_avx512(1, e, cells, n);
-        if (lanes == 32) rounds_avx512(2, e, cells, n);
-        if (lanes == 64) rounds_avx512(4, e, cells, n);
-        if (lanes == 128) rounds_avx512(8, e, cells, n);
+    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16 && simd_rounds(lanes, e, cells, n))
         return;
-    }
-#endif
-#if defined(GW_AVX2) && !defined(GW_AVX512)
-    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16) {
-        rounds_avx2(lanes / 8, e, cells, n);
-        return;
-    }
-#endif
     if (lanes == 1) rounds_scalar(1, e, cells, n);
     if (lanes == 2) rounds_scalar(2, e, cells, n);
     if (lanes == 4) rounds_scalar(4, e, cells, n);
@@ -217,7 +80,7 @@ KERNEL(rans_encode) {
     contexts c;
     REQUIRE(read_contexts(a + 1, n, &c) && lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
     REQUIRE(a[5].item == 2 && a[5].n == a[3].i * TOKENS && bytes_of(a[6]) == a[3].i);
-    REQUIRE(a[8].item == 2 && a[8].n >= n + 2 * lanes + 16);
+    REQUIRE(a[8].item == 2 && a[8].n >= n + 2 * lanes + SPARE_WORDS);
     encoder e;
     e.words = (uint16_t *)a[8].data + a[8].n;
     e.lanes = (unsigned)lanes;
@@ -233,22 +96,7 @@ KERNEL(rans_encode) {
             sum += f;
         }
     }
-#if defined(GW_AVX512)
-    e.early = 8 - bitlen((unsigned)c.tables - 1);
-    for (unsigned i = 0; n >= 64 && i < TOKENS; i++) {
-        unsigned table = MIN(i >> e.early, (unsigned)c.tables - 1);
-        uint32_t cell = e.cells[table * TOKENS + (i & ((1u << e.early) - 1))];
-        for (int k = 0; k < 4; k++) e.planes[k][i] = (uint8_t)(cell >> 8 * k);
-    }
-    uint64_t taken = 0;
-    e.folded = c.tables == 1 && n >= CHUNK;
-    for (unsigned t = 0; e.folded && t < TOKENS; t++) {
-        e.folded = !freq[t] || !(taken >> t % 64 & 1);
-        taken |= (uint64_t)(freq[t] != 0) << t % 64;
-    }
-    for (unsigned t = 64; e.folded && t < TOKENS; t++)
-        for (int k = 0; freq[t] && k < 4; k++) e.planes[k][t % 64] = e.planes[k][t];
-#endif
+    simd_prepare(&e, freq, c.tables, n);
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {
         _Alignas(64) uint8_t tables[CHUNK];

@@ -8,6 +8,9 @@
 /* Offsets are found for this many values at a time, and then followed while those are in L1. */
 enum { RUN = 2048, SPARE = 16 };
 
+#define HOOKS select.h
+#include "simd/hooks.h"
+
 #define TEMPLATE "select.c"
 #include "each_real.h"
 
@@ -30,36 +33,12 @@ KERNEL(largest_of_tiles) { return BY_REAL(a[0].item, largest_of_tiles); }
 
 /* Copies out those of n values whose key is at least `least`, each with `first` plus its offset.
  * Meanwhile it fetches as many values from the address `next`. */
-INLINE size_t R(sift)(const real *x, size_t n, sword least, uintptr_t next, uint32_t first,
-                      uint32_t *offsets, real *restrict kept) {
+INLINE size_t R(filter)(const real *x, size_t n, sword least, uintptr_t next, uint32_t first,
+                        uint32_t *offsets, real *restrict kept) {
     size_t count = 0, copied = 0, i = 0;
-#if defined(GW_AVX512)
-    __m512i places = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    places = _mm512_add_epi32(places, _mm512_set1_epi32((int)first));
-    for (; sizeof(real) == 4 && i + 16 <= n; i += 16) {
-        prefetch((const void *)next, i * sizeof(real), 1);
-        __m512i values = _mm512_loadu_si512(x + i);
-        __m512i keys = _mm512_and_si512(values, _mm512_set1_epi32(0x7FFFFFFF));
-        __mmask16 mask = _mm512_cmpge_epi32_mask(keys, _mm512_set1_epi32((int)least));
-        _mm512_storeu_si512(offsets + count, _mm512_maskz_compress_epi32(mask, places));
-        _mm512_storeu_si512(kept + count, _mm512_maskz_compress_epi32(mask, values));
-        places = _mm512_add_epi32(places, _mm512_set1_epi32(16));
-        count += (size_t)__builtin_popcount(mask);
-    }
-    copied = count;
-#elif defined(GW_AVX2)
-    for (; sizeof(real) == 4 && i + 8 <= n; i += 8) {
-        prefetch((const void *)next, i * sizeof(real), 1);
-        __m256i keys = _mm256_and_si256(_mm256_loadu_si256((const void *)(x + i)),
-                                        _mm256_set1_epi32(0x7FFFFFFF));
-        __m256i passed = _mm256_cmpgt_epi32(keys, _mm256_set1_epi32((int)least - 1));
-        unsigned mask = (unsigned)_mm256_movemask_ps(_mm256_castsi256_ps(passed));
-        __m256i places = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)gw_set_bits[mask]));
-        _mm256_storeu_si256((void *)(offsets + count),
-                            _mm256_add_epi32(places, _mm256_set1_epi32((int)(first + i))));
-        count += (size_t)__builtin_popcount(mask);
-    }
-#endif
+    if (sizeof(real) == 4)
+        i = simd_filter((const void *)x, n, (int32_t)least, next, first, offsets, (void *)kept,
+                        &count, &copied);
     /* Flags vectorize anywhere, and a multiplication gathers eight of them into a mask. */
     for (; i + 64 <= n; i += 64) {
         uint8_t flags[64];
@@ -88,7 +67,7 @@ INLINE size_t R(sift)(const real *x, size_t n, sword least, uintptr_t next, uint
 INLINE size_t R(collect_run)(const real *x, size_t n, sword least, uint64_t start,
                              uint64_t *restrict positions, real *restrict kept) {
     uint32_t offsets[RUN + SPARE];
-    const size_t count = R(sift)(x, n, least, (uintptr_t)x + 8192, 0, offsets, kept);
+    const size_t count = R(filter)(x, n, least, (uintptr_t)x + 8192, 0, offsets, kept);
     for (size_t i = 0; i < count; i++) positions[i] = start + offsets[i];
     return count;
 }
@@ -159,21 +138,7 @@ static sword R(compact)(uint64_t *positions, real *x, size_t n, size_t k) {
     R(cut) cut = R(find_cut)(x, n, k, 0);
     size_t filled = 0;
     for (size_t i = 0; i < n;) {
-#if defined(GW_AVX512)
-        for (; sizeof(real) == 4 && i + 16 <= n; i += 16) {
-            const __m512i values = _mm512_loadu_si512(x + i), key = _mm512_set1_epi32((int)cut.key);
-            const __m512i keys = _mm512_and_si512(values, _mm512_set1_epi32(0x7FFFFFFF));
-            if (_mm512_cmpeq_epi32_mask(keys, key)) break;
-            const __mmask16 mask = _mm512_cmpgt_epi32_mask(keys, key);
-            _mm512_storeu_si512(x + filled, _mm512_maskz_compress_epi32(mask, values));
-            UNROLL for (size_t half = 0; half < 16; half += 8) {
-                const __mmask8 part = (__mmask8)(mask >> half);
-                const __m512i places = _mm512_loadu_si512(positions + i + half);
-                _mm512_storeu_si512(positions + filled, _mm512_maskz_compress_epi64(part, places));
-                filled += (size_t)__builtin_popcount(part);
-            }
-        }
-#endif
+        if (sizeof(real) == 4) simd_compact(positions, (void *)x, n, (int32_t)cut.key, &i, &filled);
         for (const size_t end = MIN(i + 16, n); i < end; i++) {
             real value = x[i];
             bool keep = R(key)(value) >= cut.key;
@@ -264,8 +229,8 @@ static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h, size_t
     const sword least = R(bounding_key)(tile, h * w, k, kept);
     size_t count = 0;
     for (size_t y = 0; y < h; y++, next += columns * sizeof(real))
-        count +=
-            R(sift)(tile + y * w, w, least, next, (uint32_t)(y * w), offsets + count, kept + count);
+        count += R(filter)(tile + y * w, w, least, next, (uint32_t)(y * w), offsets + count,
+                           kept + count);
     for (size_t i = 0; i < count; i++) places[i] = offsets[i];
     if (count > k) R(compact)(places, kept, count, k);
     return MIN(count, k);
