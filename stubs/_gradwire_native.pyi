@@ -89,6 +89,37 @@ def make_classes(
     """classes = max(log_scales - first, 0) >> shift_down << shift_up, and how many lines have each.
     `counts` has room for LOG_SCALES."""
 
+# api/crc.h
+
+def crc32c(data: _Buffer, crc: int) -> int:
+    """Continues `crc`, which is 0 at the start, over `data`."""
+
+def link(offset: int, previous: int, fields: int) -> int:
+    """The link of a record at `offset`. `fields` is the eight bytes of its header after the
+    link."""
+
+def find_link(data: _Buffer, start: int, offset: int, previous: int) -> int:
+    """The first place at or after `start` with a header for that offset and previous link, or the
+    size of the data."""
+
+def find_pair(data: _Buffer, start: int, shift: int) -> int:
+    """The first place at or after `start` whose header is followed by one that is chained to it, if
+    a record's offset is its place plus `shift`; or the size of the data."""
+
+# api/dct.h
+
+def dct_tiles(
+    values: NDArray[np.float32 | np.float64],
+    columns: int,
+    side: int,
+    cosines: NDArray[np.float32 | np.float64],
+    limit: float,
+    out: NDArray[np.float32 | np.float64],
+) -> int:
+    """Transforms the whole tiles of a matrix, whose `side` is 16, 32 or 64, and only copies its
+    ragged edges. `cosines` is cos(pi i / 128) for i below 64. Gives whether any magnitude in
+    `values` is above `limit`, and refuses values that are not finite."""
+
 # api/factors.h
 
 MATMUL_RUN: int
@@ -139,6 +170,18 @@ def widen(elements: _Buffer, dtype_id: int, out: NDArray[np.float32]) -> int:
 
 def narrow(values: NDArray[np.float32], dtype_id: int, out: _Buffer) -> int:
     """Rounds to the nearest element, saturating. Refuses values that are not finite."""
+
+# api/grid.h
+
+def grid_expand(
+    codes: _Buffer,
+    trellis: bool,
+    magnitudes: _Buffer,
+    sum: NDArray[np.float32 | np.float64],
+    add: bool,
+) -> int:
+    """Puts the value of each code in `sum`, or adds it. `magnitudes` is the step and then up to
+    three centroids, as reals like those of `sum`. Refuses magnitudes that are not finite."""
 
 # api/grid_quantize.h
 
@@ -204,6 +247,17 @@ def rough_energy(values: NDArray[np.float32]) -> EnergyEstimate:
     """The largest magnitude, which is finite only if all are, and the sum of squares. That is taken
     in float32, and so is good to about six digits if the squares neither overflow nor vanish."""
 
+# api/packing.h
+
+def symbol_width(symbols: _Buffer) -> int:
+    """The number of bits in the largest symbol."""
+
+def pack(symbols: _Buffer, width: int, out: _Buffer) -> int:
+    """Gives how many bytes it wrote. `out` needs eight more than that."""
+
+def unpack(data: _Buffer, width: int, symbols: _Buffer) -> int:
+    """Refuses data that does not hold exactly that many symbols."""
+
 # api/planes.h
 
 def planes_split(elements: _Buffer, rotate: bool, planes: _Buffer) -> int:
@@ -261,6 +315,84 @@ def seeded_split(
     """Draws k distinct positions below d, and counts those in each span of 2^order places. `counts`
     starts as zeros."""
 
+# api/rans.h
+
+class RansModel(NamedTuple):
+    bits: int
+    mantissa: int
+    shift: int
+    wrote_tokens: bool
+    lone_token: bool
+
+def sampled_entropy(tokens: _Buffer) -> int:
+    """The entropy of a sample of 4,096 tokens, in thousandths of a bit for each."""
+
+def rans_plan(
+    symbols: _Buffer,
+    width: int,
+    decaying: bool,
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    tables: int,
+    floor: int,
+    tokens: _Buffer,
+    frequencies: NDArray[np.uint16],
+    resolutions: _Buffer,
+    scratch: NDArray[np.uint32],
+) -> RansModel:
+    """Chooses how symbols become tokens, and fits tables to those. `decaying` says that small
+    symbols are the common ones."""
+
+def rans_plan_scratch(tables: int) -> int: ...
+def rans_side(
+    symbols: _Buffer,
+    tokens: _Buffer,
+    mantissa: int,
+    shift: int,
+    frequencies: NDArray[np.uint16],
+    resolutions: _Buffer,
+    out: _Buffer,
+) -> int:
+    """Writes the tables and the symbols' extra bits. Gives how many bytes it wrote."""
+
+def rans_side_bound(bits: int) -> int:
+    """The size that `out` needs, for a model of that many bits."""
+
+def rans_encode(
+    tokens: _Buffer,
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    tables: int,
+    floor: int,
+    frequencies: NDArray[np.uint16],
+    resolutions: _Buffer,
+    lanes: int,
+    out: NDArray[np.uint16],
+) -> int:
+    """Writes the states and words at the end of `out`. Gives the index where they begin."""
+
+def rans_encode_bound(count: int, lanes: int) -> int:
+    """The size that `out` needs, for `count` tokens."""
+
+def rans_decode(
+    side: _Buffer,
+    coded: _Buffer,
+    lanes: int,
+    width: int,
+    mantissa: int,
+    shift: int,
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    tables: int,
+    floor: int,
+    scratch: NDArray[np.uint32],
+    symbols: _Buffer,
+) -> int:
+    """`side` is the tables and extra bits, and `coded` the states and words. Gives 0 or a
+    refusal."""
+
+def rans_decode_scratch(tables: int) -> int: ...
+
 # api/rice.h
 
 class RiceCode(NamedTuple):
@@ -275,6 +407,59 @@ def rice_encode(symbols: _Buffer, width: int, shift: int, out: _Buffer) -> int:
 
 def rice_decode(data: _Buffer, width: int, shift: int, symbols: _Buffer) -> int:
     """Fills `symbols`, and refuses data that they do not use up exactly."""
+
+# api/select.h
+
+class TileSizes(NamedTuple):
+    value_scratch: int
+    place_scratch: int
+    outputs: int
+
+def collect(
+    values: NDArray[np.float32 | np.float64],
+    least: int,
+    start: int,
+    positions: NDArray[np.uint64 | np.int64],
+    kept: NDArray[np.float32 | np.float64],
+) -> int:
+    """Copies out the values whose key is at least `least`, with their positions counted from
+    `start`. The outputs need room for every value. Gives how many it copied."""
+
+def keep_largest(
+    positions: NDArray[np.uint64 | np.int64],
+    values: NDArray[np.float32 | np.float64],
+    k: int,
+) -> int:
+    """Moves the k largest entries to the front of both arrays. Gives the least key kept."""
+
+def largest(
+    values: NDArray[np.float32 | np.float64],
+    k: int,
+    positions: NDArray[np.uint64 | np.int64],
+    kept: NDArray[np.float32 | np.float64],
+) -> int:
+    """Copies out the k largest values, less any zeros. Gives how many it copied, and refuses values
+    that are not finite."""
+
+def largest_bound(count: int, k: int) -> int:
+    """The size that both outputs need, for `count` values."""
+
+def largest_of_tiles(
+    values: NDArray[np.float32 | np.float64],
+    columns: int,
+    height: int,
+    width: int,
+    k: int,
+    start: int,
+    value_scratch: NDArray[np.float32 | np.float64],
+    place_scratch: NDArray[np.uint64 | np.int64],
+    positions: NDArray[np.uint64 | np.int64],
+    kept: NDArray[np.float32 | np.float64],
+) -> int:
+    """Like `largest`, for each tile of a matrix. A ragged tile keeps its share of k."""
+
+def largest_of_tiles_sizes(count: int, columns: int, height: int, width: int, k: int) -> TileSizes:
+    """The sizes that its arrays need, for `count` values."""
 
 # api/statistics.h
 

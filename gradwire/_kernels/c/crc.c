@@ -36,41 +36,37 @@ static uint32_t update(uint32_t crc, const uint8_t *p, size_t n) {
     return crc;
 }
 
+/* A record's header is a 4-byte link, a 4-byte checksum, a 3-byte length and a kind. */
+enum { HEADER = 12 };
+
 INLINE uint32_t link_of(uint64_t offset, uint32_t previous, uint64_t fields) {
     uint32_t crc = step8(step8(~0u, offset), previous | fields << 32);
     /* Leading zeros do nothing to a zero register, so four bytes can go through an 8-byte step. */
     return ~step8(0, (uint64_t)(crc ^ (uint32_t)(fields >> 32)) << 32);
 }
 
-/* crc32c(data, crc so far) -> crc */
-KERNEL(crc32c) { return (uint32_t)~update(~(uint32_t)a[1].i, a[0].data, bytes_of(a[0])); }
+uint32_t gw_crc32c(bytes_in data, uint32_t crc) { return ~update(~crc, data.data, data.n); }
 
-/* link(offset, previous link, checksum | length << 32 | kind << 56) -> link */
-KERNEL(link) { return link_of(a[0].i, (uint32_t)a[1].i, a[2].i); }
-
-/* find_link(data, from, offset, previous link) -> the first place at or after `from` with a header
- * for that offset and link, or the size of the data */
-KERNEL(find_link) {
-    const uint8_t *data = a[0].data;
-    size_t n = bytes_of(a[0]);
-    for (size_t at = MIN(a[1].i, n); n - at >= 12; at++)
-        if (load(4, data + at, 0) == link_of(a[2].i, (uint32_t)a[3].i, load(8, data + at + 4, 0)))
-            return (int64_t)at;
-    return (int64_t)n;
+uint32_t gw_link(uint64_t offset, uint32_t previous, uint64_t fields) {
+    return link_of(offset, previous, fields);
 }
 
-/* find_pair(data, from, shift) -> the first place at or after `from` whose header is followed by
- * one that is chained to it, if a record's offset is its place plus `shift`; or the size */
-KERNEL(find_pair) {
-    const uint8_t *data = a[0].data;
-    size_t n = bytes_of(a[0]);
-    for (size_t at = MIN(a[1].i, n); n - at >= 24; at++) {
-        size_t next = at + 12 + (load(4, data + at + 8, 0) & 0xFFFFFF);
-        if (next > n - 12) continue;
-        uint32_t previous = (uint32_t)load(4, data + at, 0);
-        if (load(4, data + next, 0) ==
-            link_of(next + a[2].i, previous, load(8, data + next + 4, 0)))
-            return (int64_t)at;
+size_t gw_find_link(bytes_in data, size_t start, uint64_t offset, uint32_t previous) {
+    for (size_t at = MIN(start, data.n); data.n - at >= HEADER; at++) {
+        const uint8_t *header = data.data + at;
+        if (load(4, header, 0) == link_of(offset, previous, load(8, header + 4, 0))) return at;
     }
-    return (int64_t)n;
+    return data.n;
+}
+
+size_t gw_find_pair(bytes_in data, size_t start, int64_t shift) {
+    for (size_t at = MIN(start, data.n); data.n - at >= 2 * HEADER; at++) {
+        const size_t next = at + HEADER + (load(4, data.data + at + 8, 0) & 0xFFFFFF);
+        if (next > data.n - HEADER) continue;
+        const uint32_t previous = (uint32_t)load(4, data.data + at, 0);
+        const uint64_t fields = load(8, data.data + next + 4, 0);
+        if (load(4, data.data + next, 0) == link_of(next + (uint64_t)shift, previous, fields))
+            return at;
+    }
+    return data.n;
 }

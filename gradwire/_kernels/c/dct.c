@@ -42,9 +42,13 @@ enum { SIDE = 64 };
 #define TEMPLATE "dct.c"
 #include "each_real.h"
 
-/* dct_tiles(values, columns, side of 16, 32 or 64, cosines, limit, out) -> whether any magnitude is
- * above the limit. Whole tiles are transformed, and the ragged edges are only copied. */
-KERNEL(dct_tiles) { return BY_REAL(a[0].item, dct_tiles); }
+int64_t gw_dct_tiles(reals_in values, size_t columns, size_t side, reals_in cosines, double limit,
+                     reals_out out) {
+    REQUIRE(columns && values.n % columns == 0 && (side == 16 || side == 32 || side == 64));
+    REQUIRE(cosines.n == SIDE && out.n == values.n);
+    return BY_REAL(values.item, dct_tiles, values.data, values.n, columns, side, cosines.data,
+                   limit, out.data);
+}
 
 #else
 
@@ -121,18 +125,13 @@ static sword R(dct_tile)(const real *x, size_t columns, size_t n, const real *c,
     return most;
 }
 
-static int64_t R(dct_tiles)(const gw_arg *a) {
-    const real *x = a[0].data;
-    real *out = a[5].data;
-    const size_t size = a[0].n, columns = a[1].i, n = a[2].i;
-    REQUIRE(columns && size % columns == 0 && (n == 16 || n == 32 || n == 64));
-    REQUIRE(a[3].item == sizeof(real) && a[3].n == SIDE);
-    REQUIRE(a[5].item == sizeof(real) && a[5].n == size);
+static int64_t R(dct_tiles)(const real *x, size_t size, size_t columns, size_t n,
+                            const real *cosines, double limit, real *out) {
     const size_t rows = size / columns, bottom = rows - rows % n, right = columns - columns % n;
     sword most = 0;
     for (size_t top = 0; top < bottom; top += n) {
         for (size_t at = top * columns; at < top * columns + right; at += n) {
-            const sword key = R(dct_tile)(x + at, columns, n, a[3].data, out + at);
+            const sword key = R(dct_tile)(x + at, columns, n, cosines, out + at);
             most = MAX(most, key);
         }
         for (size_t y = top; y < top + n; y++)
@@ -140,7 +139,7 @@ static int64_t R(dct_tiles)(const gw_arg *a) {
                 R(copy)(x + y * columns + right, columns - right, out + y * columns + right, most);
     }
     most = R(copy)(x + bottom * columns, size - bottom * columns, out + bottom * columns, most);
-    return most <= R(key)(REAL_MAX) ? most > R(key)((real)a[4].f) : GW_NOT_FINITE;
+    return most <= R(key)(REAL_MAX) ? most > R(key)((real)limit) : GW_NOT_FINITE;
 }
 
 #endif

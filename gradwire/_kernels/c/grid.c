@@ -28,15 +28,17 @@ INLINE int64_t find_levels(int size, const void *restrict codes, size_t n, bool 
 #define TEMPLATE "grid.c"
 #include "each_real.h"
 
-/* grid_expand(codes, trellis, the step and then the centroids, sum, add)
- * No sum is ever -0, so the sign of level 0 is free to differ between the two loops. */
-KERNEL(grid_expand) { return BY_REAL(a[3].item, expand); }
+/* No sum is ever -0, so the sign of level 0 is free to differ between a hook and the plain loop. */
+int64_t gw_grid_expand(items_in codes, bool trellis, bytes_in magnitudes, reals_out sum, bool add) {
+    REQUIRE(sum.n == codes.n && codes.item <= 4);
+    return BY_REAL(sum.item, expand, codes, trellis, magnitudes, sum.data, add);
+}
 
 #else
 
-INLINE void R(put_levels)(const int32_t *restrict levels, size_t n, const real *given,
+INLINE void R(put_levels)(const int32_t *restrict levels, size_t n, const real *table,
                           real *restrict sum, bool add) {
-    const real step = given[0], first = given[1], second = given[2], third = given[3];
+    const real step = table[0], first = table[1], second = table[2], third = table[3];
     for (size_t i = 0; i < n; i++) {
         int32_t level = levels[i] < 0 ? -levels[i] : levels[i];
         real magnitude = (real)level * step;
@@ -47,29 +49,28 @@ INLINE void R(put_levels)(const int32_t *restrict levels, size_t n, const real *
     }
 }
 
-static int64_t R(expand)(const gw_arg *a) {
-    const size_t n = a[0].n, count = bytes_of(a[2]) / sizeof(real);
-    REQUIRE(a[3].n == n && a[0].item <= 4 && a[0].item != 3 && count >= 1 && count <= 4);
-    real given[4], low, high;
-    memcpy(given, a[2].data, count * sizeof(real));
-    if (!R(range)(given, count, &low, &high)) return GW_NOT_FINITE;
-    for (size_t level = count; level < 4; level++) given[level] = (real)level * given[0];
+static int64_t R(expand)(items_in codes, bool trellis, bytes_in magnitudes, real *sum, bool add) {
+    const size_t n = codes.n, count = magnitudes.n / sizeof(real);
+    REQUIRE(count >= 1 && count <= 4);
+    real table[4], low, high;
+    memcpy(table, magnitudes.data, count * sizeof(real));
+    if (!R(range)(table, count, &low, &high)) return GW_NOT_FINITE;
+    for (size_t level = count; level < 4; level++) table[level] = (real)level * table[0];
     uint32_t states[TRELLISES] = {0};
     size_t from = 0;
-    if (sizeof(real) == 4 && a[1].i)
-        from = (size_t)BY_SIZE(a[0].item, simd_expand, a[0].data, n, (const void *)given, states,
-                               a[3].data, a[4].i);
+    if (sizeof(real) == 4 && trellis)
+        from = (size_t)BY_SIZE(codes.item, simd_expand, codes.data, n, (const void *)table, states,
+                               (void *)sum, add);
     for (; from < n; from += RUN) {
         int32_t levels[RUN];
         const size_t run = MIN(n - from, RUN);
-        const uint8_t *codes = (const uint8_t *)a[0].data + from * a[0].item;
-        real *sum = (real *)a[3].data + from;
-        prefetch(sum, RUN * sizeof(real), RUN * sizeof(real));
-        REQUIRE(!BY_SIZE(a[0].item, find_levels, codes, run, a[1].i, states, levels));
-        if (a[4].i) {
-            R(put_levels)(levels, run, given, sum, true);
+        const uint8_t *part = (const uint8_t *)codes.data + from * codes.item;
+        prefetch(sum + from, RUN * sizeof(real), RUN * sizeof(real));
+        REQUIRE(!BY_SIZE(codes.item, find_levels, part, run, trellis, states, levels));
+        if (add) {
+            R(put_levels)(levels, run, table, sum + from, true);
         } else {
-            R(put_levels)(levels, run, given, sum, false);
+            R(put_levels)(levels, run, table, sum + from, false);
         }
     }
     return 0;

@@ -17,8 +17,9 @@ INLINE int64_t width_of(int size, const void *symbols, size_t n) {
     return bitlen(all);
 }
 
-/* symbol_width(symbols) -> the bits in the largest */
-KERNEL(symbol_width) { return BY_SIZE(a[0].item, width_of, a[0].data, a[0].n); }
+int64_t gw_symbol_width(items_in symbols) {
+    return BY_SIZE(symbols.item, width_of, symbols.data, symbols.n);
+}
 
 /* Eight one-byte symbols close up, or spread out, by pairs, then fours, then eights. */
 INLINE uint64_t squeeze(uint64_t x, unsigned width) {
@@ -43,11 +44,10 @@ INLINE int64_t pack(int size, const void *symbols, size_t n, unsigned width, bit
     return bytes_written(&w);
 }
 
-/* pack(symbols, width, out) -> bytes written */
-KERNEL(pack) {
-    REQUIRE(a[1].i <= 8 * a[0].item);
-    bit_writer w = {.data = a[2].data, .size = bytes_of(a[2])};
-    return BY_SIZE(a[0].item, pack, a[0].data, a[0].n, (unsigned)a[1].i, w);
+int64_t gw_pack(items_in symbols, size_t width, bytes_out out) {
+    REQUIRE(width <= 8 * symbols.item);
+    bit_writer w = {.data = out.data, .size = out.n};
+    return BY_SIZE(symbols.item, pack, symbols.data, symbols.n, (unsigned)width, w);
 }
 
 INLINE int64_t unpack(int size, bit_reader r, unsigned width, void *symbols, size_t n) {
@@ -58,9 +58,8 @@ INLINE int64_t unpack(int size, bit_reader r, unsigned width, void *symbols, siz
     return used_up(&r) ? 0 : GW_BITS;
 }
 
-/* unpack(data, width, symbols) */
-KERNEL(unpack) {
-    REQUIRE(a[1].i <= 8 * a[2].item);
-    bit_reader r = {a[0].data, bytes_of(a[0]), 0};
-    return BY_SIZE(a[2].item, unpack, r, (unsigned)a[1].i, a[2].data, a[2].n);
+int64_t gw_unpack(bytes_in data, size_t width, items_out symbols) {
+    REQUIRE(width <= 8 * symbols.item);
+    bit_reader r = {data.data, data.n, 0};
+    return BY_SIZE(symbols.item, unpack, r, (unsigned)width, symbols.data, symbols.n);
 }

@@ -71,11 +71,13 @@ typedef struct {
     int tables, floor;
 } contexts;
 
-/* From four arguments: row classes, column classes, tables, floor. One table needs no classes. */
-INLINE bool read_contexts(const gw_arg *a, size_t n, contexts *c) {
-    *c = (contexts){a[0].data, a[1].data, a[1].n, (int)a[2].i, (int)a[3].i};
-    return a[2].i == 1 || (a[2].i && a[2].i <= MAX_TABLES && a[3].i < 256 && a[0].item == 1 &&
-                           a[1].item == 1 && a[1].n && n % a[1].n == 0 && n / a[1].n == a[0].n);
+/* Gives whether the arguments describe `n` symbols. One table needs no classes. */
+INLINE bool make_contexts(items_in rows, items_in columns, size_t tables, size_t floor, size_t n,
+                          contexts *c) {
+    *c = (contexts){rows.data, columns.data, columns.n, (int)tables, (int)floor};
+    return tables == 1 ||
+           (tables && tables <= MAX_TABLES && floor < 256 && rows.item == 1 && columns.item == 1 &&
+            columns.n && n % columns.n == 0 && n / columns.n == rows.n);
 }
 
 /* The table of each of `n` symbols, from symbol `from` on. */

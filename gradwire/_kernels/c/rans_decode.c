@@ -107,7 +107,8 @@ static void decode_tokens(decoder *d, const uint8_t *tables, size_t n, uint8_t *
     }
 }
 
-/* Most tokens are their symbols, so all are copied and the few with extra bits are then mended. */
+/* Most tokens are their symbols, so all are copied and the few with extra bits are then corrected.
+ */
 INLINE int64_t expand(int size, const uint8_t *restrict tokens, size_t n, token_form form,
                       bool any_extra, bit_reader *side, void *restrict symbols) {
     bit_reader r = *side;
@@ -141,31 +142,33 @@ INLINE int64_t expand(int size, const uint8_t *restrict tokens, size_t n, token_
     return 0;
 }
 
-/* rans_decode(side, states and words, lanes, width, mantissa, shift,
- *             row classes, column classes, tables, floor, scratch, symbols)
- * With more than one table, `scratch` has 4096 cells for each. */
-KERNEL(rans_decode) {
-    size_t lanes = a[2].i, n = a[11].n, item = a[11].item;
+/* The cells of one table fit on the stack. */
+size_t gw_rans_decode_scratch(size_t tables) { return tables > 1 ? tables << MAX_RESOLUTION : 0; }
+
+int64_t gw_rans_decode(bytes_in side, bytes_in coded, size_t lanes, size_t width, size_t mantissa,
+                       size_t shift, items_in row_classes, items_in column_classes, size_t tables,
+                       size_t floor, u32_out scratch, items_out symbols) {
+    const size_t n = symbols.n, item = symbols.item;
     contexts c;
     REQUIRE(lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
-    REQUIRE(bytes_of(a[1]) >= 4 * lanes && bytes_of(a[1]) % 2 == 0);
-    REQUIRE(a[3].i <= 8 * item && item <= 8 && a[4].i <= 7 && a[5].i <= a[3].i);
-    REQUIRE(read_contexts(a + 6, n, &c));
-    REQUIRE(c.tables == 1 || (a[10].item == 4 && a[10].n >= a[8].i << MAX_RESOLUTION));
-    token_form form = {(unsigned)a[4].i, (unsigned)a[5].i};
-    bit_reader side = {a[0].data, bytes_of(a[0]), 0};
+    REQUIRE(coded.n >= 4 * lanes && coded.n % 2 == 0);
+    REQUIRE(width <= 8 * item && item <= 8 && mantissa <= 7 && shift <= width);
+    REQUIRE(make_contexts(row_classes, column_classes, tables, floor, n, &c));
+    REQUIRE(scratch.n >= gw_rans_decode_scratch(tables));
+    token_form form = {(unsigned)mantissa, (unsigned)shift};
+    bit_reader bits = {side.data, side.n, 0};
 
-    uint32_t one_table[1 << MAX_RESOLUTION], *cells = c.tables == 1 ? one_table : a[10].data;
+    uint32_t one_table[1 << MAX_RESOLUTION], *cells = c.tables == 1 ? one_table : scratch.data;
     decoder d;
     d.cells = cells;
-    d.words = (const uint8_t *)a[1].data + 4 * lanes;
+    d.words = coded.data + 4 * lanes;
     d.lanes = (unsigned)lanes;
     d.resolution = 0;
     table read[MAX_TABLES];
     read[0].first = read[0].last = 0;
     bool any_extra = false;
     for (int t = 0; t < c.tables; t++) {
-        int status = read_table(&side, form, (unsigned)a[3].i, read + t);
+        int status = read_table(&bits, form, (unsigned)width, read + t);
         if (status) return status;
         d.resolution = MAX(d.resolution, read[t].resolution);
         any_extra |= read[t].last >= first_with_extra(form);
@@ -173,17 +176,17 @@ KERNEL(rans_decode) {
     for (int t = 0; t < c.tables; t++)
         fill_cells(read + t, d.resolution, cells + (t << d.resolution));
     simd_prepare(&d, read, c.tables);
-    memcpy(d.states, a[1].data, 4 * lanes);
+    memcpy(d.states, coded.data, 4 * lanes);
     for (size_t lane = 0; lane < lanes; lane++)
         if (d.states[lane] < STATE_FLOOR) return GW_RANS_STATE;
 
     /* The inner loops check no bounds: the last words move to a buffer with a chunk to spare. */
     uint8_t tail[4 * (CHUNK + LOOKAHEAD)];
-    const uint8_t *end = (const uint8_t *)a[1].data + bytes_of(a[1]);
+    const uint8_t *end = coded.data + coded.n;
     const size_t reach = 2 * (MIN(n, CHUNK) + LOOKAHEAD);
     bool in_tail = false;
     for (size_t from = 0; from < n; from += CHUNK) {
-        uint8_t tables[CHUNK], tokens[CHUNK];
+        uint8_t picked[CHUNK], tokens[CHUNK];
         size_t run = MIN(n - from, CHUNK), left = (size_t)(end - d.words);
         if (!in_tail && left < reach) {
             memcpy(tail, d.words, left);
@@ -192,18 +195,18 @@ KERNEL(rans_decode) {
             end = tail + left;
             in_tail = true;
         }
-        if (c.tables > 1) pick_tables(&c, from, run, tables);
+        if (c.tables > 1) pick_tables(&c, from, run, picked);
         if (c.tables == 1 && read[0].first == read[0].last) {
             memset(tokens, (int)read[0].last, run);
         } else {
-            decode_tokens(&d, c.tables > 1 ? tables : NULL, run, tokens);
+            decode_tokens(&d, c.tables > 1 ? picked : NULL, run, tokens);
         }
         if (d.words > end) return GW_RANS_WORDS;
-        uint8_t *symbols = (uint8_t *)a[11].data + from * item;
-        REQUIRE(!BY_SIZE(item, expand, tokens, run, form, any_extra, &side, symbols));
+        uint8_t *part = (uint8_t *)symbols.data + from * item;
+        REQUIRE(!BY_SIZE(item, expand, tokens, run, form, any_extra, &bits, part));
     }
     if (d.words != end) return GW_RANS_WORDS;
     for (size_t lane = 0; lane < lanes; lane++)
         if (d.states[lane] != STATE_FLOOR) return GW_RANS_STATE;
-    return used_up(&side) ? 0 : GW_BITS;
+    return used_up(&bits) ? 0 : GW_BITS;
 }

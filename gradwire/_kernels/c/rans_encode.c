@@ -71,26 +71,30 @@ INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     if (lanes > 8) rounds_scalar(lanes, e, cells, n);
 }
 
-/* rans_encode(tokens, row classes, column classes, tables, floor, frequencies, resolutions, lanes,
- *             out) -> the index in `out`, an array of words, where the states and words begin */
-KERNEL(rans_encode) {
-    const uint8_t *tokens = a[0].data, *resolutions = a[6].data;
-    const uint16_t *freq = a[5].data;
-    size_t n = bytes_of(a[0]), lanes = a[7].i;
+/* At most one word for each token, and two for each state. */
+size_t gw_rans_encode_bound(size_t count, size_t lanes) { return count + 2 * lanes + SPARE_WORDS; }
+
+int64_t gw_rans_encode(bytes_in tokens, items_in row_classes, items_in column_classes,
+                       size_t tables, size_t floor, u16_in frequencies, bytes_in resolutions,
+                       size_t lanes, u16_out out) {
+    const uint16_t *freq = frequencies.data;
+    const size_t n = tokens.n;
     contexts c;
-    REQUIRE(read_contexts(a + 1, n, &c) && lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
-    REQUIRE(a[5].item == 2 && a[5].n == a[3].i * TOKENS && bytes_of(a[6]) == a[3].i);
-    REQUIRE(a[8].item == 2 && a[8].n >= n + 2 * lanes + SPARE_WORDS);
+    REQUIRE(make_contexts(row_classes, column_classes, tables, floor, n, &c));
+    REQUIRE(lanes && lanes <= MAX_LANES && !(lanes & (lanes - 1)));
+    REQUIRE(frequencies.n == tables * TOKENS && resolutions.n == tables);
+    REQUIRE(out.n >= gw_rans_encode_bound(n, lanes));
     encoder e;
-    e.words = (uint16_t *)a[8].data + a[8].n;
+    e.words = out.data + out.n;
     e.lanes = (unsigned)lanes;
     e.resolution = 0;
     for (int table = 0; table < c.tables; table++)
-        e.resolution = MAX(e.resolution, resolutions[table]);
+        e.resolution = MAX(e.resolution, resolutions.data[table]);
     REQUIRE(e.resolution <= MAX_RESOLUTION);
     for (int table = 0; table < c.tables; table++) {
         for (uint32_t t = 0, sum = 0; t < TOKENS; t++) {
-            uint32_t f = (uint32_t)freq[table * TOKENS + t] << (e.resolution - resolutions[table]);
+            uint32_t f = (uint32_t)freq[table * TOKENS + t]
+                         << (e.resolution - resolutions.data[table]);
             /* A token that appeared after counting must not divide by zero. */
             e.cells[table * TOKENS + t] = MIN(MAX(f, 1), 1u << MAX_RESOLUTION) | sum << 16;
             sum += f;
@@ -99,14 +103,14 @@ KERNEL(rans_encode) {
     simd_prepare(&e, freq, c.tables, n);
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {
-        _Alignas(64) uint8_t tables[CHUNK];
+        _Alignas(64) uint8_t picked[CHUNK];
         _Alignas(64) uint32_t cells[CHUNK];
         size_t from = (end - 1) / CHUNK * CHUNK, run = end - from;
         if (c.tables > 1) {
-            pick_tables(&c, from, run, tables);
-            look_up(&e, tokens + from, tables, run, cells);
+            pick_tables(&c, from, run, picked);
+            look_up(&e, tokens.data + from, picked, run, cells);
         } else {
-            look_up(&e, tokens + from, NULL, run, cells);
+            look_up(&e, tokens.data + from, NULL, run, cells);
         }
         while (run % lanes) {
             run--;
@@ -117,7 +121,7 @@ KERNEL(rans_encode) {
     }
     e.words -= 2 * lanes;
     memcpy(e.words, e.states, 4 * lanes);
-    return e.words - (uint16_t *)a[8].data;
+    return e.words - out.data;
 }
 
 static bit_writer write_table(bit_writer w, const uint16_t *freq, unsigned resolution) {
@@ -156,14 +160,16 @@ INLINE int64_t write_extra(int size, const void *symbols, const uint8_t *tokens,
     return bytes_written(&w);
 }
 
-/* rans_side(symbols, tokens, mantissa, shift, frequencies, resolutions, out) -> bytes written */
-KERNEL(rans_side) {
-    const uint8_t *resolutions = a[5].data;
-    REQUIRE(bytes_of(a[1]) == a[0].n && a[2].i <= 7 && a[3].i < 64);
-    REQUIRE(a[4].item == 2 && a[4].n == bytes_of(a[5]) * TOKENS);
-    bit_writer w = {.data = a[6].data, .size = bytes_of(a[6])};
-    for (size_t table = 0; table < bytes_of(a[5]); table++)
-        w = write_table(w, (const uint16_t *)a[4].data + table * TOKENS, resolutions[table] & 15);
-    token_form form = {(unsigned)a[2].i, (unsigned)a[3].i};
-    return BY_SIZE(a[0].item, write_extra, a[0].data, a[1].data, a[0].n, form, w);
+/* The model's bits are an estimate, and a bit writer stores eight bytes at a time. */
+size_t gw_rans_side_bound(size_t bits) { return bits / 8 + 32; }
+
+int64_t gw_rans_side(items_in symbols, bytes_in tokens, size_t mantissa, size_t shift,
+                     u16_in frequencies, bytes_in resolutions, bytes_out out) {
+    REQUIRE(tokens.n == symbols.n && mantissa <= 7 && shift < 64);
+    REQUIRE(frequencies.n == resolutions.n * TOKENS);
+    bit_writer w = {.data = out.data, .size = out.n};
+    for (size_t table = 0; table < resolutions.n; table++)
+        w = write_table(w, frequencies.data + table * TOKENS, resolutions.data[table] & 15);
+    token_form form = {(unsigned)mantissa, (unsigned)shift};
+    return BY_SIZE(symbols.item, write_extra, symbols.data, tokens.data, symbols.n, form, w);
 }

@@ -85,17 +85,16 @@ static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, u
     if (c.tables > 1) deduce_zeros(&c, n, counts);
 }
 
-/* sampled_entropy(tokens) -> thousandths of a bit for each, going by a sample of 4,096
- * Short runs, so that the sample touches few cache lines and no stride can align with a row. */
-KERNEL(sampled_entropy) {
+/* Short runs, so that the sample touches few cache lines and no stride can align with a row. */
+int64_t gw_sampled_entropy(bytes_in tokens) {
     enum { RUNS = 128, RUN = 32, SAMPLE = RUNS * RUN };
-    const uint8_t *tokens = a[0].data;
-    const size_t stride = bytes_of(a[0]) / RUNS;
+    const uint8_t *run = tokens.data;
+    const size_t stride = tokens.n / RUNS;
     REQUIRE(stride >= RUN);
     uint16_t counts[2][TOKENS] = {{0}};
-    for (size_t k = 0; k < RUNS; k++, tokens += stride) {
-        prefetch(tokens, 4 * stride, 1);
-        for (size_t i = 0; i < RUN; i += 2) counts[0][tokens[i]]++, counts[1][tokens[i + 1]]++;
+    for (size_t k = 0; k < RUNS; k++, run += stride) {
+        prefetch(run, 4 * stride, 1);
+        for (size_t i = 0; i < RUN; i += 2) counts[0][run[i]]++, counts[1][run[i + 1]]++;
     }
     /* A sample looks more orderly than its source, by 1 / (2 ln 2) bits for each token in it. */
     double bits = SAMPLE * (double)gw_log2[SAMPLE];
@@ -216,36 +215,44 @@ static int64_t fit(const uint32_t *counts, size_t tables, token_form form, unsig
     return (int64_t)total + 1;
 }
 
-/* rans_plan(symbols, width, whether small symbols are the common ones, row classes, column classes,
- *           tables, floor, tokens, frequencies, resolutions, scratch)
- *   -> bits << 16 | whether `tokens` was filled << 12 | shift << 4 | mantissa
- * Symbols that are their own tokens are not copied. */
-KERNEL(rans_plan) {
-    const size_t n = a[0].n;
-    const unsigned width = (unsigned)a[1].i;
+size_t gw_rans_plan_scratch(size_t tables) { return SETS * (tables * TOKENS + SET_PADDING); }
+
+int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row_classes,
+                     items_in column_classes, size_t tables, size_t floor, bytes_out tokens,
+                     u16_out frequencies, bytes_out resolutions, u32_out scratch,
+                     gw_rans_model *result) {
+    const size_t n = symbols.n;
     contexts c;
-    REQUIRE(read_contexts(a + 3, n, &c) && a[1].i <= 64 && bytes_of(a[7]) == n);
-    REQUIRE(a[8].item == 2 && a[8].n == a[5].i * TOKENS && bytes_of(a[9]) == a[5].i);
-    token_form form = {7, MAX(width, 8) - 8};
-    if (a[2].i) {
+    REQUIRE(make_contexts(row_classes, column_classes, tables, floor, n, &c));
+    REQUIRE(width <= 64 && tokens.n == n && scratch.n >= gw_rans_plan_scratch(tables));
+    REQUIRE(frequencies.n == tables * TOKENS && resolutions.n == tables);
+    token_form form = {7, MAX((unsigned)width, 8) - 8};
+    if (decaying) {
         /* Finer tokens lengthen the table, but leave fewer symbols to the slower extra bits. */
         form = (token_form){2u + (n >= 1 << 11) + (n >= LONG), 0};
         while (((int)width - (int)form.mantissa + 1) * (1 << form.mantissa) > TOKENS)
             form.mantissa--;
     }
-    REQUIRE(a[10].item == 4 && a[10].n >= SETS * (a[5].i * TOKENS + SET_PADDING));
-    uint32_t *counts = a[10].data;
+    uint32_t *counts = scratch.data;
     bool copied;
-    for (bool settled = a[2].i || n >= LONG;; settled = true) {
-        copied = a[0].item > 1 || form.shift || width > form.mantissa + 1;
-        if (copied) REQUIRE(!BY_SIZE(a[0].item, tokenize, a[0].data, n, width, form, a[7].data));
-        count(copied ? a[7].data : a[0].data, n, width, c, counts);
+    for (bool settled = decaying || n >= LONG;; settled = true) {
+        copied = symbols.item > 1 || form.shift || width > form.mantissa + 1;
+        if (copied)
+            REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
+        count(copied ? tokens.data : symbols.data, n, width, c, counts);
         const unsigned coarser = settled ? 0 : coarsening(counts);
         if (!coarser || coarser > width - form.shift) break;
         form.shift += coarser;
         REQUIRE(form.shift < 64);
     }
     const unsigned wanted = n >= VECTOR_FROM ? VECTOR_RESOLUTION : 0;
-    const int64_t bits = fit(counts, a[5].i, form, wanted, a[8].data, a[9].data);
-    return bits << 16 | copied << 12 | form.shift << 4 | form.mantissa;
+    const int64_t bits = fit(counts, tables, form, wanted, frequencies.data, resolutions.data);
+    unsigned present = 0;
+    for (int t = 0; t < TOKENS; t++) present += counts[t] != 0;
+    *result = (gw_rans_model){.bits = (size_t)bits,
+                              .mantissa = form.mantissa,
+                              .shift = form.shift,
+                              .wrote_tokens = copied,
+                              .lone_token = tables == 1 && present == 1};
+    return 0;
 }

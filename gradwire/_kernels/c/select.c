@@ -8,26 +8,75 @@
 /* Offsets are found for this many values at a time, and then followed while those are in L1. */
 enum { RUN = 2048, SPARE = 16 };
 
+/* A matrix cut into tiles of `height` by `width`, each of which keeps its k largest. */
+typedef struct {
+    size_t rows, columns, height, width, k;
+    size_t tallest, biggest; /* the height and area of a tile, where the matrix is smaller */
+    /* The entries of one row of tiles are staged, and then sorted by counting their rows. */
+    size_t stage;
+    gw_tile_sizes sizes;
+} tiling;
+
+/* Gives whether the arguments describe `n` values. */
+INLINE bool make_tiling(size_t n, size_t columns, size_t height, size_t width, size_t k,
+                        tiling *t) {
+    if (!n || !columns || n % columns) return false;
+    if (!height || !width || height > UINT32_MAX / width || !k || k > height * width) return false;
+    const size_t rows = n / columns, tallest = MIN(height, rows);
+    const size_t biggest = tallest * MIN(width, columns);
+    const size_t in_row = ((columns - 1) / width + 1) * MIN(k, biggest), stage = in_row + biggest;
+    const gw_tile_sizes sizes = {.value_scratch = stage + biggest + SPARE,
+                                 .place_scratch = stage + tallest + biggest / 2 + SPARE,
+                                 .outputs = MIN(((rows - 1) / height + 1) * in_row, n)};
+    *t = (tiling){rows, columns, height, width, k, tallest, biggest, stage, sizes};
+    /* A staged place is its row in the top 16 bits, and its column. */
+    return tallest <= 1 << 16 && columns <= low_bits(48);
+}
+
 #define HOOKS select.h
 #include "simd/hooks.h"
 
 #define TEMPLATE "select.c"
 #include "each_real.h"
 
-/* collect(values, least key, start, positions, kept) -> how many values have at least that key */
-KERNEL(collect) { return BY_REAL(a[0].item, collect); }
+int64_t gw_collect(reals_in values, uint64_t least, uint64_t start, u64_out positions,
+                   reals_out kept) {
+    REQUIRE(positions.n >= values.n && kept.n >= values.n);
+    return BY_REAL(values.item, collect, values.data, values.n, least, start, positions.data,
+                   kept.data);
+}
 
-/* keep_largest(positions, values, k) -> the least key kept. Compacts both arrays in place. */
-KERNEL(keep_largest) { return BY_REAL(a[1].item, keep_largest); }
+int64_t gw_keep_largest(u64_out positions, reals_out values, size_t k) {
+    REQUIRE(positions.n == values.n && k && k <= values.n);
+    return BY_REAL(values.item, compact, positions.data, values.data, values.n, k);
+}
 
-/* largest(values, k, positions, kept) -> how many it kept: the k largest, but for zeros
- * The outputs have room for every value, or else for 2 k + 2 RUN. */
-KERNEL(largest) { return BY_REAL(a[0].item, largest); }
+/* With room for k more and a run, the outputs are seldom compacted. */
+size_t gw_largest_bound(size_t count, size_t k) { return MIN(count, 2 * k + 2 * RUN); }
 
-/* largest_of_tiles(values, columns, tile height, tile width, k, start, real scratch, 64-bit
- * scratch, positions, kept) -> how many it kept Keeps the k largest of each tile; a ragged one gets
- * its share, and zeros are left out. */
-KERNEL(largest_of_tiles) { return BY_REAL(a[0].item, largest_of_tiles); }
+int64_t gw_largest(reals_in values, size_t k, u64_out positions, reals_out kept) {
+    REQUIRE(k && k <= values.n && kept.n == positions.n && kept.n >= gw_largest_bound(values.n, k));
+    return BY_REAL(values.item, largest, values.data, values.n, k, positions.data, kept.data,
+                   kept.n);
+}
+
+int64_t gw_largest_of_tiles_sizes(size_t count, size_t columns, size_t height, size_t width,
+                                  size_t k, gw_tile_sizes *result) {
+    tiling t;
+    REQUIRE(make_tiling(count, columns, height, width, k, &t));
+    *result = t.sizes;
+    return 0;
+}
+
+int64_t gw_largest_of_tiles(reals_in values, size_t columns, size_t height, size_t width, size_t k,
+                            uint64_t start, reals_out value_scratch, u64_out place_scratch,
+                            u64_out positions, reals_out kept) {
+    tiling t;
+    REQUIRE(make_tiling(values.n, columns, height, width, k, &t) && kept.n == positions.n);
+    REQUIRE(value_scratch.n >= t.sizes.value_scratch && place_scratch.n >= t.sizes.place_scratch);
+    return BY_REAL(values.item, largest_of_tiles, values.data, t, start, value_scratch.data,
+                   place_scratch.data, positions.data, kept.data, kept.n);
+}
 
 #else
 
@@ -72,16 +121,12 @@ INLINE size_t R(collect_run)(const real *x, size_t n, sword least, uint64_t star
     return count;
 }
 
-static int64_t R(collect)(const gw_arg *a) {
-    const size_t n = a[0].n, start = a[2].i;
-    const real *x = a[0].data;
-    uint64_t *positions = a[3].data;
-    real *kept = a[4].data;
-    REQUIRE(a[1].i <= MAGNITUDE_MASK && a[3].item == 8 && a[4].item == sizeof(real));
-    REQUIRE(a[3].n >= n && a[4].n >= n);
+static int64_t R(collect)(const real *x, size_t n, uint64_t least, uint64_t start,
+                          uint64_t *positions, real *kept) {
+    REQUIRE(least <= MAGNITUDE_MASK);
     size_t filled = 0;
     for (size_t from = 0; from < n; from += RUN)
-        filled += R(collect_run)(x + from, MIN(n - from, RUN), (sword)a[1].i, start + from,
+        filled += R(collect_run)(x + from, MIN(n - from, RUN), (sword)least, start + from,
                                  positions + filled, kept + filled);
     return (int64_t)filled;
 }
@@ -151,12 +196,6 @@ static sword R(compact)(uint64_t *positions, real *x, size_t n, size_t k) {
     return cut.key;
 }
 
-static int64_t R(keep_largest)(const gw_arg *a) {
-    const size_t n = a[1].n, k = a[2].i;
-    REQUIRE(a[0].item == 8 && a[0].n == n && k && k <= n);
-    return R(compact)(a[0].data, a[1].data, n, k);
-}
-
 INLINE int64_t R(count_if_finite)(const real *x, size_t n) {
     return R(count_at_least)(x, n, R(key)(REAL_MAX) + 1) ? GW_NOT_FINITE : (int64_t)n;
 }
@@ -175,13 +214,8 @@ static sword R(sampled_key)(const real *x, size_t n, size_t k, real *sample, siz
     return MAX(key, 1);
 }
 
-static int64_t R(largest)(const gw_arg *a) {
-    const real *x = a[0].data;
-    const size_t n = a[0].n, k = a[1].i, room = a[2].n;
-    uint64_t *positions = a[2].data;
-    real *kept = a[3].data;
-    REQUIRE(k && k <= n && a[2].item == 8 && a[3].item == sizeof(real) && a[3].n == room);
-    REQUIRE(room >= MIN(n, 2 * k + 2 * RUN));
+static int64_t R(largest)(const real *x, size_t n, size_t k, uint64_t *positions, real *kept,
+                          size_t room) {
     size_t filled = 0;
     /* If the sample misled, the pass is repeated with no threshold to start from. */
     for (sword first = R(sampled_key)(x, n, k, kept, room);; first = 1) {
@@ -202,7 +236,7 @@ static int64_t R(largest)(const gw_arg *a) {
     return R(count_if_finite)(kept, MIN(filled, k));
 }
 
-/* A key that k of the n values reach, and few more; or 1. The values are dealt into about 4 k
+/* A key that k of the n values reach, and few more; or 1. The values are split into about 4 k
  * groups, and the k-th largest of the groups' maxima is a value that k different ones reach. */
 INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict maxima) {
     /* The odd stride spreads a heavy column over all the groups. */
@@ -219,10 +253,12 @@ INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict m
     return MAX(key, 1);
 }
 
-/* Keeps the k largest of an h by w tile. Their places are offsets within the tile. */
-static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h, size_t w, size_t k,
-                                 uintptr_t next, real *copy, uint32_t *offsets, uint64_t *places,
-                                 real *kept) {
+/* Keeps the k largest of an h by w tile. Their places are offsets within the tile.
+ * Inlined, its loops would be short of registers. */
+__attribute__((noinline)) static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h,
+                                                           size_t w, size_t k, uintptr_t next,
+                                                           real *copy, uint32_t *offsets,
+                                                           uint64_t *places, real *kept) {
     /* A tile's rows lie a stride apart that maps them to few cache sets, so it is copied out. */
     for (size_t y = 0; h > 1 && y < h; y++) memcpy(copy + y * w, x + y * columns, w * sizeof(real));
     const real *tile = h > 1 ? copy : x;
@@ -236,24 +272,13 @@ static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h, size_t
     return MIN(count, k);
 }
 
-static int64_t R(largest_of_tiles)(const gw_arg *a) {
-    const real *x = a[0].data;
-    const size_t columns = a[1].i, height = a[2].i, width = a[3].i, k = a[4].i, start = a[5].i;
-    REQUIRE(a[0].n && columns && a[0].n % columns == 0);
-    REQUIRE(height && width && height <= UINT32_MAX / width && k && k <= height * width);
-    const size_t rows = a[0].n / columns, area = height * width, room = a[8].n;
-    const size_t tallest = MIN(height, rows), biggest = tallest * MIN(width, columns);
-    /* The entries of one row of tiles are staged, and then sorted by counting their rows. */
-    const size_t stage = ((columns - 1) / width + 1) * MIN(k, biggest) + biggest;
-    REQUIRE(a[6].item == sizeof(real) && a[6].n >= stage + biggest + SPARE);
-    REQUIRE(a[7].item == 8 && a[7].n >= stage + tallest + biggest / 2 + SPARE);
-    REQUIRE(a[8].item == 8 && a[9].item == sizeof(real) && a[9].n == room);
-    /* A staged place is its row in the top 16 bits, and its column. */
-    REQUIRE(tallest <= 1 << 16 && columns <= low_bits(48));
-    real *copy = (real *)a[6].data + (0 - (uintptr_t)a[6].data) % 64 / sizeof(real);
-    real *values = copy + biggest, *kept = a[9].data;
-    uint64_t *places = a[7].data, *ends = places + stage, *positions = a[8].data;
-    uint32_t *offsets = (uint32_t *)(ends + tallest);
+static int64_t R(largest_of_tiles)(const real *x, tiling t, uint64_t start, real *scratch,
+                                   uint64_t *places, uint64_t *positions, real *kept, size_t room) {
+    const size_t rows = t.rows, columns = t.columns, height = t.height, width = t.width, k = t.k;
+    const size_t area = height * width;
+    real *copy = scratch + (0 - (uintptr_t)scratch) % 64 / sizeof(real), *values = copy + t.biggest;
+    uint64_t *ends = places + t.stage;
+    uint32_t *offsets = (uint32_t *)(ends + t.tallest);
     size_t filled = 0;
     for (size_t top = 0; top < rows; top += height) {
         const size_t h = MIN(height, rows - top);

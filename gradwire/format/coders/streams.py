@@ -98,9 +98,9 @@ def _smallest(
         if rice.size < least:
             best, least = rice, rice.size
     if least > 12 and not _looks_uniform(symbols, width, saving):
-        rans = RansPlan(symbols, width, decaying, hasty=prefer_speed)
+        rans = RansPlan(symbols, width, decaying, prefer_speed=prefer_speed)
         if rans.size < least:
-            rans.hurry()
+            rans.add_lanes()
             best = rans
     return best
 

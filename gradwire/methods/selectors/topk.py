@@ -19,8 +19,6 @@ from ..stage import Selector
 
 _BAND = 1 << 18
 _THREAD_FROM = 1 << 20
-# What the selecting kernels need beyond their entries: two of their runs, and a vector.
-_RUNS, _SPARE = 4096, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,16 +71,11 @@ class TopK(Selector):
 
         def select(start: int) -> tuple[Array, Array]:
             part = widen(values[start : start + band])
-            across = part.size if flat else columns
-            rows = part.size // across
-            area = min(height, rows) * min(width, across)
-            in_row = -(-across // width) * min(k, area)
-            scratch = in_row + 2 * area + _SPARE
-            spare = np.empty(scratch, part.dtype), np.empty(scratch + min(height, rows), I64)
-            room = min(-(-rows // height) * in_row, part.size)
-            places, kept = np.empty(room, I64), np.empty(room, part.dtype)
-            tiling = across, height, width
-            count = native.largest_of_tiles(part, *tiling, k, start, *spare, places, kept)
+            tiling = part.size if flat else columns, height, width, k
+            sizes = native.largest_of_tiles_sizes(part.size, *tiling)
+            scratch = np.empty(sizes.value_scratch, part.dtype), np.empty(sizes.place_scratch, I64)
+            places, kept = np.empty(sizes.outputs, I64), np.empty(sizes.outputs, part.dtype)
+            count = native.largest_of_tiles(part, *tiling, start, *scratch, places, kept)
             finite(count)
             return places[:count], kept[:count]
 
@@ -120,7 +113,7 @@ def largest_of(values: Array, k: int, threads: int = 1) -> tuple[Array, Array]:
     """
     size = values.size
     if 0 < k <= size and (size <= _longest(values) or (threads == 1 and values.itemsize >= 4)):
-        values, room = widen(values), min(2 * k + _RUNS, size)
+        values, room = widen(values), native.largest_bound(size, k)
         places, kept = np.empty(room, I64), np.empty(room, values.dtype)
         count = native.largest(values, k, places, kept)
         finite(count)

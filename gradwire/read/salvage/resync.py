@@ -277,7 +277,7 @@ class Resync:
     def _find_pair(self, start: int, stop: int, shift: int) -> int:
         """Among gigabytes some link matches by chance, so one checksum must match as well."""
         window = self._data[:stop]
-        while (place := int(native.find_pair(window, min(start, stop), shift))) < stop:
+        while (place := native.find_pair(window, min(start, stop), shift)) < stop:
             if self._intact(place) or self._intact(place + self._size_at(place)):
                 break
             start = place + 1
@@ -295,7 +295,7 @@ class Resync:
         while stop < limit:
             stop, width = min(start + width, limit), 2 * width
             window = self._data[: min(stop, foreign)]
-            moved = min(int(native.find_link(window, start, offset, one)) for one in links)
+            moved = min(native.find_link(window, start, offset, one) for one in links)
             moved = moved if moved < len(window) else stop
             if self._tentative:
                 paired = self._find_pair(max(start, offset - self._shift), stop, self._shift)

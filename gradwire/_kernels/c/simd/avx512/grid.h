@@ -1,12 +1,12 @@
 /* Expands trellis codes in one pass, with the states in a register. */
 
-INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float *given,
+INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float *table,
                            uint32_t *lane_states, float *sum, bool add) {
     uint32_t next[2 * STATES];
     for (uint32_t k = 0; k < 2 * STATES; k++) next[k] = next_state(k % STATES, k / STATES);
     const __m512i transitions = _mm512_loadu_si512(next), one = _mm512_set1_epi32(1);
-    const __m512 step = _mm512_set1_ps(given[0]), largest = _mm512_set1_ps(FLT_MAX);
-    const __m512 centroids = _mm512_maskz_loadu_ps(0xE, given);
+    const __m512 step = _mm512_set1_ps(table[0]), largest = _mm512_set1_ps(FLT_MAX);
+    const __m512 centroids = _mm512_maskz_loadu_ps(0xE, table);
     __m512i states = _mm512_setzero_si512();
     size_t i = 0;
     for (; i + TRELLISES <= n; i += TRELLISES) {

@@ -1,9 +1,9 @@
 /* Hooks of grid.c. */
 
 /* Expands leading trellis codes, of `size` bytes each, into `sum`, and sets the trellis states that
- * follow them. `given` is the step and three centroids. Gives how many codes it did, which is a
+ * follow them. `table` is the step and three centroids. Gives how many codes it did, which is a
  * multiple of TRELLISES. */
-INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float *given,
+INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float *table,
                            uint32_t *lane_states, float *sum, bool add) {
     return 0;
 }
