@@ -8,7 +8,10 @@ import shutil
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+
+from tools import bind_kernels
 
 from .decoders import ROOT, RUST_BINARIES, build_rust
 from .kernels import ROLES
@@ -48,7 +51,7 @@ class Snapshot:
         shutil.rmtree(self.root, ignore_errors=True)
         self._objects.mkdir(parents=True, exist_ok=True)
         built = shutil.ignore_patterns("target", "__pycache__", "*.so")
-        for folder in "gradwire", "spec", "fuzz":
+        for folder in "gradwire", "spec", "fuzz", "tools":
             shutil.copytree(ROOT / folder, self.root / folder, ignore=built)
         if has_rust := build_rust():
             binaries = self.root / RUST_BINARIES.relative_to(ROOT)
@@ -56,32 +59,38 @@ class Snapshot:
             shutil.copy(RUST_BINARIES / "gradwire-conform", binaries)
 
         sources = self.root / "gradwire/_kernels/c"
+        # Not in `sources`, which the package compares with what its module was built from.
+        folder = Path(shutil.copytree(sources, self.root / "module"))
+        headers = bind_kernels.read_headers(sources)
+        bind_kernels.write_c(folder, headers)
         module = (os.environ.get("CC", "cc"), "-O3", f"-I{sysconfig.get_path('include')}")
         self._link(
-            sources, module, jobs, "-shared", "-o", str(self.root / "_gradwire_native.abi3.so")
+            folder, module, jobs, "-shared", "-o", str(self.root / "_gradwire_native.abi3.so")
         )
-        self._link(self._fuzzed(sources), (clang, *_SANITIZE), jobs, "-o", str(self.harness))
+        self._link(
+            self._fuzzed(folder, headers), (clang, *_SANITIZE), jobs, "-o", str(self.harness)
+        )
         return has_rust
 
-    def _fuzzed(self, sources: Path) -> Path:
+    def _fuzzed(self, sources: Path, headers: list[bind_kernels.Header]) -> Path:
         """The sources with only the kernels that are fuzzed, and the harness for the binding."""
         folder = Path(shutil.copytree(sources, self.root / "fuzzed-kernels"))
-        shutil.copy(self.root / "fuzz/kernels/harness.c", folder / "binding.c")
-        listed = re.findall(
-            r'^X\((\w+), "\w+"\)$', text := (folder / "kernels.def").read_text(), re.M
-        )
-        if missing := set(ROLES) - set(listed):
+        declared = {kernel.name for header in headers for kernel in header.kernels}
+        if missing := ROLES.keys() - declared:
             raise SystemExit(f"fuzz/kernels names kernels that do not exist: {sorted(missing)}")
-        kept = [line for line in text.splitlines() if line[2:].partition(",")[0] in ROLES]
-        (folder / "kernels.def").write_text("\n".join(kept) + "\n")
+        fuzzed = [replace(h, kernels=[k for k in h.kernels if k.name in ROLES]) for h in headers]
+        (folder / "kernel_table.c").write_text(bind_kernels.c_table(fuzzed))
         for source in folder.glob("*.c"):
-            defined = re.findall(r"^KERNEL\((\w+)\)", source.read_text(), re.M)
-            if defined and ROLES.keys().isdisjoint(defined):
+            defined = declared.intersection(
+                re.findall(r"^\w+ gw_(\w+)\(", source.read_text(), re.M)
+            )
+            if defined and defined.isdisjoint(ROLES):
                 source.unlink()
+        shutil.copy(self.root / "fuzz/kernels/harness.c", folder / "binding.c")
         return folder
 
     def _link(self, folder: Path, compiler: tuple[str, ...], jobs: int, *output: str) -> None:
-        headers = b"".join(path.read_bytes() for path in sorted(folder.glob("*.h")))
+        headers = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.h")))
         units: list[tuple[Path, list[str]]] = []
         for source in sorted(folder.glob("*.c")):
             if source.name in _SHARED:
@@ -91,12 +100,13 @@ class Snapshot:
 
         def compiled(unit: tuple[Path, list[str]]) -> str:
             source, command = unit[0], [*compiler, *_FLAGS, *unit[1]]
-            table = (folder / "kernels.def").read_bytes() if source.name in _SHARED else b""
-            key = hashlib.sha256(repr(command).encode() + headers + table + source.read_bytes())
+            key = hashlib.sha256(repr(command).encode() + headers + source.read_bytes())
             target = self._objects / f"{key.hexdigest()[:24]}.o"
             if not target.exists():
                 unfinished = target.with_suffix(".tmp")
-                subprocess.run([*command, "-c", source, "-o", unfinished], check=True)
+                subprocess.run(
+                    [*command, f"-I{folder}", "-c", source, "-o", unfinished], check=True
+                )
                 unfinished.rename(target)
             return str(target)
 

@@ -10,7 +10,7 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "gradwire/_kernels/c"
@@ -74,6 +74,10 @@ class Kernel(NamedTuple):
     parameters: list[Variable]
     returns: str
     result: str | None  # The type that its `result` parameter points to.
+
+    def in_order(self, positional: tuple[object, ...], named: dict[str, object]) -> tuple[Any, ...]:
+        """A call's arguments, for tools that stand in for the binding."""
+        return (*positional, *(named[name] for _, name in self.parameters[len(positional) :]))
 
 
 @dataclass
@@ -159,8 +163,13 @@ def parse(path: Path) -> Header:
     return header
 
 
-def read_headers() -> list[Header]:
-    return [parse(path) for path in sorted(SOURCE.glob("api/*.h"))]
+def read_headers(source: Path = SOURCE) -> list[Header]:
+    return [parse(path) for path in sorted(source.glob("api/*.h"))]
+
+
+def kernels_by_name() -> dict[str, Kernel]:
+    """In the order of the table."""
+    return {kernel.name: kernel for header in read_headers() for kernel in header.kernels}
 
 
 def class_name(struct: str) -> str:

@@ -4,7 +4,6 @@ The package runs here, with every kernel call sent to an emulated process. It mu
 conformance vectors, and encode the same bytes as this machine's own kernels do.
 """
 
-import re
 import struct
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from typing import IO, Any
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCE = ROOT / "gradwire/_kernels/c"
 sys.path.insert(0, str(ROOT))
 
 import gradwire as gw  # noqa: E402
@@ -23,8 +21,12 @@ from fuzz.decoders import ask_package  # noqa: E402
 from gradwire._kernels import native  # noqa: E402
 from gradwire.format.wire import records  # noqa: E402
 from spec.vectors import run  # noqa: E402
+from tools import bind_kernels  # noqa: E402
 
 FLAGS = "-O3 -static -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Werror"
+HEADERS = bind_kernels.read_headers()
+# Every scalar travels as 64 bits. Other types than these are unsigned.
+FORMATS = {"double": "d", "int64_t": "q", "bool": "?7x"}
 CODECS = (
     *("lossless", "cast(dtype=float16)", "affine(bits=5, rounding=stochastic)", "affine(bits=1)"),
     *("topk(ratio=0.3) + affine(bits=12)", "randk(ratio=0.1) + natural", "sparseloco", "demo"),
@@ -34,42 +36,55 @@ CODECS = (
 
 
 def build(program: Path) -> None:
-    sources = [path for path in SOURCE.glob("*.c") if path.name != "binding.c"]
-    command = ["aarch64-linux-gnu-gcc", *FLAGS.split(), "-DGW_LEVEL=portable", f"-I{SOURCE}"]
+    folders = bind_kernels.SOURCE, program.parent
+    bind_kernels.write_c(program.parent, HEADERS)
+    sources = [path for one in folders for path in one.glob("*.c") if path.name != "binding.c"]
+    command = ["aarch64-linux-gnu-gcc", *FLAGS.split(), "-DGW_LEVEL=portable"]
+    command += [f"-I{folder}" for folder in folders]
     server = Path(__file__).with_name("server.c")
     subprocess.run([*command, *sources, server, "-lm", "-o", program], check=True)
 
 
 def redirect(to_server: IO[bytes], from_server: IO[bytes]) -> None:
-    def remote(number: int, kinds: str) -> Any:
-        def call(*arguments: Any) -> int:
+    def send(type: str, value: Any) -> np.ndarray | None:
+        """Gives an array's bytes."""
+        if type == "double":
+            to_server.write(struct.pack("<d", value))
+        elif type in bind_kernels.SCALARS:
+            to_server.write(
+                struct.pack("<Q", bool(value) if type == "bool" else int(value) % 2**64)
+            )
+        else:
+            array = value if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8)
+            flat = array.reshape(-1).view(np.uint8)
+            to_server.write(struct.pack("<QQ", flat.size, array.itemsize) + flat.tobytes())
+            return flat
+        return None
+
+    def remote(number: int, kernel: bind_kernels.Kernel, header: bind_kernels.Header) -> Any:
+        fields = bind_kernels.results_of(kernel, header)
+        reply = struct.Struct("<q" + "".join(FORMATS.get(type, "Q") for type, _ in fields))
+
+        def call(*positional: Any, **named: Any) -> Any:
             to_server.write(struct.pack("<Q", number))
-            written = []
-            for kind, value in zip(kinds, arguments, strict=True):
-                if kind in "if":
-                    to_server.write(
-                        struct.pack("<d", value)
-                        if kind == "f"
-                        else struct.pack("<Q", value % 2**64)
-                    )
-                    continue
-                array = value if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8)
-                flat = array.reshape(-1).view(np.uint8)
-                to_server.write(struct.pack("<QQ", flat.size, array.itemsize) + flat.tobytes())
-                written += [flat] if kind == "w" else []
+            arguments = zip(kernel.parameters, kernel.in_order(positional, named), strict=True)
+            sent = [(type, send(type, value)) for (type, _), value in arguments]
             to_server.flush()
-            (result,) = struct.unpack("<q", from_server.read(8))
-            for flat in written:
-                flat[:] = np.frombuffer(from_server.read(flat.size), np.uint8)
-            if result == -1:
-                raise ValueError(f"kernel {number} refused its buffers")
-            return result
+            status, *results = reply.unpack(from_server.read(reply.size))
+            for type, flat in sent:
+                if type.endswith("_out"):
+                    flat[:] = np.frombuffer(from_server.read(flat.size), np.uint8)
+            if status:
+                raise ValueError(f"{kernel.name} refused its arguments")
+            if kernel.result in header.structs:
+                return getattr(native, bind_kernels.class_name(kernel.result))(results)
+            return results[0] if results else None
 
         return call
 
-    listed = re.findall(r'^X\((\w+), "(\w+)"\)', (SOURCE / "kernels.def").read_text(), re.M)
-    for number, (name, kinds) in enumerate(listed):
-        setattr(native, name, remote(number, kinds))
+    declared = [(kernel, header) for header in HEADERS for kernel in header.kernels]
+    for number, (kernel, header) in enumerate(declared):
+        setattr(native, kernel.name, remote(number, kernel, header))
     records.crc32c, records.link_of = native.crc32c, native.link
 
 

@@ -1,6 +1,6 @@
 /* Runs kernels for check.py, over standard input and output, in 64-bit words.
  * A call is the kernel's number, then each argument: a value, or a size, an item size and bytes.
- * The reply is the result, then the bytes of each writable buffer.
+ * The reply is the status, each value of the result, then the bytes of each writable array.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,25 +15,30 @@ static void take(void *data, size_t size) {
 int main(void) {
     gw_fill_tables();
     for (;;) {
-        uint64_t number, sizes[2];
-        gw_arg a[GW_MAX_ARGS] = {{0}};
+        uint64_t number;
         take(&number, 8);
-        const char *kinds = gw_kernels[number].arguments;
-        for (int k = 0; kinds[k]; k++) {
-            if (kinds[k] == 'i' || kinds[k] == 'f') {
-                take(kinds[k] == 'i' ? (void *)&a[k].i : (void *)&a[k].f, 8);
+        const gw_kernel *kernel = gw_kernels(0) + number;
+        gw_arg args[GW_MAX_ARGS] = {{0}};
+        size_t bytes[GW_MAX_ARGS];
+        for (size_t k = 0; k < kernel->parameter_count; k++) {
+            const gw_kind kind = kernel->parameters[k].kind;
+            if (kind > GW_WRITE) {
+                take(kind == GW_FLOAT ? (void *)&args[k].f : (void *)&args[k].i, 8);
                 continue;
             }
-            take(sizes, 16);
-            a[k] =
-                (gw_arg){.data = malloc(sizes[0] + 1), .n = sizes[0] / sizes[1], .item = sizes[1]};
-            take(a[k].data, sizes[0]);
+            take(bytes + k, 8);
+            args[k] = (gw_arg){.data = malloc(bytes[k] + 1), .n = bytes[k]};
+            take(&args[k].item, 8);
+            take(args[k].data, bytes[k]);
         }
-        int64_t result = gw_run(gw_kernels[number].at_level[0], a);
-        fwrite(&result, 8, 1, stdout);
-        for (int k = 0; kinds[k]; k++) {
-            if (kinds[k] == 'w') fwrite(a[k].data, 1, bytes_of(a[k]), stdout);
-            free(a[k].data);
+        gw_scalar results[GW_MAX_RESULTS] = {{0}};
+        const int64_t status =
+            gw_check_items(kernel, args) ? GW_MISUSE : gw_run(kernel->call, args, results);
+        fwrite(&status, 8, 1, stdout);
+        fwrite(results, 8, kernel->result_count, stdout);
+        for (size_t k = 0; k < kernel->parameter_count; k++) {
+            if (kernel->parameters[k].kind == GW_WRITE) fwrite(args[k].data, 1, bytes[k], stdout);
+            free(args[k].data);
         }
         fflush(stdout);
     }

@@ -1,6 +1,6 @@
 """The C kernels that decoding runs, and the part that each argument plays in `harness.c`.
 
-i  an integer                            w  a buffer that is read and written
+i  an integer or a bool                  w  a buffer that is read and written
 m  bytes of a message, so unaligned      o  one that is written, and starts as zeros
 r  an aligned buffer to read             p  the same, valid only as far as the result says
 s  scratch                               f  like w, of reals whose NaNs all count as one

@@ -17,7 +17,7 @@
 /* Enough for several of any kernel's chunks, and for the scratch of 32 rANS tables. */
 enum { MAX_ITEMS = 1 << 14, MAX_SCRATCH = 1 << 18, SAME_COUNT = 4 };
 
-static const gw_entry *entry;
+static size_t number;
 static const char *roles;
 static int levels;
 
@@ -27,9 +27,10 @@ typedef struct {
 } input;
 
 typedef struct {
-    gw_arg a[GW_MAX_ARGS];
+    gw_arg args[GW_MAX_ARGS];
     uint8_t *blocks[GW_MAX_ARGS];
-    int64_t result;
+    int status;
+    gw_scalar results[GW_MAX_RESULTS];
 } call;
 
 static void take(input *in, void *out, size_t size) {
@@ -58,25 +59,33 @@ static void prepare(input in, call *c) {
     memset(c, 0, sizeof *c);
     const gw_arg *first = NULL;
     for (size_t k = 0; roles[k]; k++) {
-        gw_arg *a = c->a + k;
+        gw_arg *arg = c->args + k;
         if (roles[k] == 'i') {
-            a->i = take_integer(&in, 8);
+            arg->i = take_integer(&in, 8);
             continue;
         }
         uint64_t form = take_integer(&in, 1), count = take_integer(&in, 3);
-        a->item = (size_t)1 << (form & 3);
-        a->n = first && form & SAME_COUNT ? first->n
-                                          : count % (roles[k] == 's' ? MAX_SCRATCH : MAX_ITEMS);
-        if (!first) first = a;
+        arg->item = (size_t)1 << (form & 3);
+        arg->n = first && form & SAME_COUNT ? first->n
+                                            : count % (roles[k] == 's' ? MAX_SCRATCH : MAX_ITEMS);
+        if (!first) first = arg;
     }
     for (size_t k = 0; roles[k]; k++) {
         if (roles[k] == 'i') continue;
         size_t skew = roles[k] == 'm';
-        c->blocks[k] = calloc(bytes_of(c->a[k]) + skew, 1);
-        c->a[k].data = c->blocks[k] + skew;
-        if (strchr("mrwfa", roles[k])) take(&in, c->a[k].data, bytes_of(c->a[k]));
-        if (roles[k] == 'a' && c->a[k].item >= 4) make_sum(c->a[k]);
+        c->blocks[k] = calloc(bytes_of(c->args[k]) + skew, 1);
+        c->args[k].data = c->blocks[k] + skew;
+        if (strchr("mrwfa", roles[k])) take(&in, c->args[k].data, bytes_of(c->args[k]));
+        if (roles[k] == 'a' && c->args[k].item >= 4) make_sum(c->args[k]);
     }
+}
+
+static void run(input in, int level, call *c) {
+    const gw_kernel *kernel = gw_kernels(level) + number;
+    prepare(in, c);
+    for (size_t k = 0; roles[k]; k++) c->args[k].n = bytes_of(c->args[k]);
+    c->status =
+        gw_check_items(kernel, c->args) ? GW_MISUSE : gw_run(kernel->call, c->args, c->results);
 }
 
 static void release(call *c) {
@@ -88,12 +97,13 @@ static bool is_nan(gw_arg reals, size_t i) {
 }
 
 static bool same(const call *x, const call *y) {
-    if (x->result != y->result) return false;
+    if (x->status != y->status || memcmp(x->results, y->results, sizeof x->results)) return false;
     /* After a refusal the outputs are unspecified. */
-    for (size_t k = 0; roles[k] && x->result >= 0; k++) {
-        const gw_arg p = x->a[k], q = y->a[k];
+    const int64_t result = (int64_t)x->results[0].i;
+    for (size_t k = 0; roles[k] && !x->status && result >= 0; k++) {
+        const gw_arg p = x->args[k], q = y->args[k];
         if (!strchr("wopfa", roles[k])) continue;
-        size_t n = roles[k] == 'p' ? (size_t)x->result : p.n;
+        size_t n = roles[k] == 'p' ? (size_t)result : p.n;
         if (!memcmp(p.data, q.data, n * p.item)) continue;
         if (roles[k] != 'f') return false;
         for (size_t i = 0; i < n; i++) {
@@ -108,9 +118,10 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
     const char *name = getenv("GW_KERNEL");
     roles = getenv("GW_ROLES");
-    for (size_t k = 0; name && k < gw_kernel_count; k++)
-        if (!strcmp(name, gw_kernels[k].name)) entry = gw_kernels + k;
-    if (!entry || !roles || strlen(roles) != strlen(entry->arguments)) {
+    const gw_kernel *kernels = gw_kernels(0);
+    while (name && kernels[number].name && strcmp(name, kernels[number].name)) number++;
+    if (!name || !kernels[number].name || !roles ||
+        strlen(roles) != kernels[number].parameter_count) {
         fputs("GW_KERNEL must name a kernel, and GW_ROLES must fit its arguments\n", stderr);
         exit(2);
     }
@@ -121,13 +132,12 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     call portable, other;
-    prepare((input){data, size}, &portable);
-    portable.result = gw_run(entry->at_level[0], portable.a);
+    run((input){data, size}, 0, &portable);
     for (int level = 1; level < levels; level++) {
-        prepare((input){data, size}, &other);
-        other.result = gw_run(entry->at_level[level], other.a);
+        run((input){data, size}, level, &other);
         if (!same(&portable, &other)) {
-            fprintf(stderr, "ERROR: %s differs between SIMD levels 0 and %d\n", entry->name, level);
+            fprintf(stderr, "ERROR: %s differs between SIMD levels 0 and %d\n",
+                    gw_kernels(0)[number].name, level);
             abort();
         }
         release(&other);

@@ -11,6 +11,7 @@ import numpy as np
 import gradwire as gw
 from gradwire._kernels import native
 from gradwire.read.salvage import resync
+from tools.bind_kernels import kernels_by_name
 
 from ..seeds import MAX_BYTES, cases
 from . import ROLES
@@ -40,9 +41,11 @@ def _serialize(name: str, arguments: tuple[Any, ...]) -> bytes:
 def record() -> dict[str, list[bytes]]:
     """Leaves the kernels wrapped, so it needs a process of its own."""
     calls: dict[str, set[bytes]] = defaultdict(set)
+    declared = kernels_by_name()
 
-    def wrapped(name: str, kernel: Callable[..., int]) -> Callable[..., int]:
-        def call(*arguments: Any) -> int:
+    def wrapped(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*positional: Any, **named: Any) -> Any:
+            arguments = declared[name].in_order(positional, named)
             if len(seed := _serialize(name, arguments)) <= 2 * MAX_BYTES:
                 calls[name].add(seed)
             return kernel(*arguments)
