@@ -52,15 +52,14 @@ set(SHARED ${SOURCE}/binding.c ${SOURCE}/dispatch.c ${SOURCE}/tables.c)
 file(GLOB KERNELS CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR} ${SOURCE}/*.c)
 list(REMOVE_ITEM KERNELS ${SHARED})
 
-# The prototypes in api/ give the table through which every kernel is called.
+# The prototypes in api/ give the table through which every kernel is called. This runs at every
+# build, and rewrites only what has changed.
 set(GENERATED ${CMAKE_BINARY_DIR}/generated)
-file(GLOB PROTOTYPES CONFIGURE_DEPENDS ${SOURCE}/api/*.h ${SOURCE}/*.def)
-add_custom_command(
-  OUTPUT ${GENERATED}/kernel_api.h ${GENERATED}/kernel_table.c
+add_custom_target(
+  generated
   COMMAND ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/tools/bind_kernels.py --c ${GENERATED}
-  DEPENDS tools/bind_kernels.py ${PROTOTYPES}
+  BYPRODUCTS ${GENERATED}/kernel_api.h ${GENERATED}/kernel_table.c ${GENERATED}/source_checksum.h
   VERBATIM)
-add_custom_target(generated DEPENDS ${GENERATED}/kernel_api.h ${GENERATED}/kernel_table.c)
 list(APPEND KERNELS ${GENERATED}/kernel_table.c)
 include_directories(${SOURCE} ${GENERATED})
 

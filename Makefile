@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt tools/bind_kernels.py $(shell find gradwire/_kernels/c)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt tools/bind_kernels.py gradwire/_kernels/sources.py \
+	$(shell find gradwire/_kernels/c)
 
 .PHONY: demo test test-integrations test-cuda lint bench
 

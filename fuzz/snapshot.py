@@ -62,7 +62,7 @@ class Snapshot:
         # Not in `sources`, which the package compares with what its module was built from.
         folder = Path(shutil.copytree(sources, self.root / "module"))
         headers = bind_kernels.read_headers(sources)
-        bind_kernels.write_c(folder, headers)
+        bind_kernels.write_c(folder, headers, sources)
         module = (os.environ.get("CC", "cc"), "-O3", f"-I{sysconfig.get_path('include')}")
         self._link(
             folder, module, jobs, "-shared", "-o", str(self.root / "_gradwire_native.abi3.so")
@@ -90,7 +90,9 @@ class Snapshot:
         return folder
 
     def _link(self, folder: Path, compiler: tuple[str, ...], jobs: int, *output: str) -> None:
-        headers = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.h")))
+        # Every edit changes the checksum, but only the binding includes it.
+        checksum = folder / "source_checksum.h"
+        headers = b"".join(p.read_bytes() for p in sorted(folder.rglob("*.h")) if p != checksum)
         units: list[tuple[Path, list[str]]] = []
         for source in sorted(folder.glob("*.c")):
             if source.name in _SHARED:
@@ -100,7 +102,8 @@ class Snapshot:
 
         def compiled(unit: tuple[Path, list[str]]) -> str:
             source, command = unit[0], [*compiler, *_FLAGS, *unit[1]]
-            key = hashlib.sha256(repr(command).encode() + headers + source.read_bytes())
+            own = source.read_bytes() + checksum.read_bytes() * (source.name == "binding.c")
+            key = hashlib.sha256(repr(command).encode() + headers + own)
             target = self._objects / f"{key.hexdigest()[:24]}.o"
             if not target.exists():
                 unfinished = target.with_suffix(".tmp")

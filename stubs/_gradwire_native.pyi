@@ -10,6 +10,7 @@ _T = TypeVar("_T")
 _Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
 
 BEST_LEVEL: int
+SOURCE_CHECKSUM: int
 
 def use_level(level: int, /) -> None: ...
 def blank(size: int, /) -> bytes: ...

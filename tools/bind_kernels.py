@@ -7,6 +7,7 @@ library. gradwire/_kernels/c/api.h says what a prototype may hold.
 import argparse
 import keyword
 import re
+import runpy
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,7 @@ _T = TypeVar("_T")
 _Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
 
 BEST_LEVEL: int
+SOURCE_CHECKSUM: int
 
 def use_level(level: int, /) -> None: ...
 def blank(size: int, /) -> bytes: ...
@@ -295,10 +297,18 @@ def stub(headers: list[Header]) -> str:
     return "\n".join(parts)
 
 
-def write_c(folder: Path, headers: list[Header]) -> None:
+def write_c(folder: Path, headers: list[Header], source: Path = SOURCE) -> None:
+    checksum = runpy.run_path(str(source.with_name("sources.py")))["checksum"](source)
+    files = {
+        "kernel_api.h": c_api(headers),
+        "kernel_table.c": c_table(headers),
+        "source_checksum.h": f"#define GW_SOURCE_CHECKSUM {checksum}\n",
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "kernel_api.h").write_text(c_api(headers), encoding="utf-8")
-    (folder / "kernel_table.c").write_text(c_table(headers), encoding="utf-8")
+    for name, text in files.items():
+        # A file that is left alone causes no recompiling.
+        if not (path := folder / name).exists() or path.read_text(encoding="utf-8") != text:
+            path.write_text(text, encoding="utf-8")
 
 
 def main() -> None:

@@ -8,16 +8,53 @@ import re
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
-import _gradwire_native as native
 import numpy as np
 from numpy.typing import NDArray
+
+from .sources import checksum
 
 __all__ = ["LEVELS", "NOTHING", "REFUSALS", "ieee", "native", "simd_level", "use_simd"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SOURCES = os.path.join(os.path.dirname(__file__), "c")
+
+
+def _is_command_line() -> bool:
+    """Whether this process is `gradwire` or `python -m gradwire`."""
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    # Python puts "-m" there while it imports the package of the module that it will run.
+    if program == "-m" and len(sys.argv) <= len(sys.orig_argv):
+        program = re.sub(r"^-\w*?m", "", sys.orig_argv[-len(sys.argv)])
+    return program in ("gradwire", "gradwire.exe", "gradwire.__main__")
+
+
+def _stop(error: Exception) -> NoReturn:
+    # Both forms of the command import the package before any code of theirs could catch this.
+    if not _is_command_line():
+        raise error from None
+    if sys.stderr:
+        print(f"gradwire: {error}", file=sys.stderr)
+    sys.exit(2)  # The command's code for a mistake in usage.
+
+
+def _needs_build(problem: str) -> ImportError:
+    root = os.path.abspath(os.path.join(_SOURCES, "..", "..", ".."))
+    what = f'--editable "{root}"' if os.path.isdir(_SOURCES) else "--force-reinstall gradwire"
+    command = f"{sys.executable} -m pip install {what}"
+    return ImportError(f"gradwire's C extension {problem}; run: {command}")
+
+
+try:
+    import _gradwire_native as native
+except ModuleNotFoundError:
+    _stop(_needs_build("is not built for this Python"))
+# A wheel has no sources, and so nothing to compare.
+if os.path.isdir(_SOURCES) and checksum(_SOURCES) != getattr(native, "SOURCE_CHECKSUM", None):
+    _stop(_needs_build("was built from other sources than these"))
 
 LEVELS = ("portable", "avx2", "avx512")[: native.BEST_LEVEL + 1]
 
@@ -64,21 +101,7 @@ def use_simd(level: str) -> None:
     _level = level
 
 
-def _is_command_line() -> bool:
-    """Whether this process is `gradwire` or `python -m gradwire`."""
-    program = os.path.basename(sys.argv[0]) if sys.argv else ""
-    # Python puts "-m" there while it imports the package of the module that it will run.
-    if program == "-m" and len(sys.argv) <= len(sys.orig_argv):
-        program = re.sub(r"^-\w*?m", "", sys.orig_argv[-len(sys.argv)])
-    return program in ("gradwire", "gradwire.exe", "gradwire.__main__")
-
-
 try:
     use_simd(os.environ.get("GRADWIRE_SIMD", "").strip().lower() or _level)
 except ValueError as error:
-    # Both forms of the command import the package before any code of theirs could catch this.
-    if not _is_command_line():
-        raise
-    if sys.stderr:
-        print(f"gradwire: {error}", file=sys.stderr)
-    sys.exit(2)  # The command's code for a mistake in usage.
+    _stop(error)

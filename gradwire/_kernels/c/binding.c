@@ -10,6 +10,7 @@
 #endif
 
 #include "dispatch.h"
+#include "source_checksum.h" /* written by the build */
 #include "tables.h"
 
 /* Work on fewer bytes than this is over before another thread could take the GIL. */
@@ -206,7 +207,8 @@ PyMODINIT_FUNC PyInit__gradwire_native(void) {
     gw_fill_tables();
     level = gw_best_level();
     PyObject *module = PyModule_Create(&definition);
-    int failed = !module || PyModule_AddIntConstant(module, "BEST_LEVEL", level);
+    int failed = !module || PyModule_AddIntConstant(module, "BEST_LEVEL", level) ||
+                 PyModule_AddIntConstant(module, "SOURCE_CHECKSUM", GW_SOURCE_CHECKSUM);
 #if defined(Py_GIL_DISABLED)
     failed = failed || PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
