@@ -80,6 +80,8 @@ function(add_level level)
   add_library(${level} OBJECT ${KERNELS})
   add_dependencies(${level} generated)
   target_compile_definitions(${level} PRIVATE GW_LEVEL=${level})
+  # Points at a kernel that lacks its prototype, which would otherwise fail obscurely in the linker.
+  target_compile_options(${level} PRIVATE -Wmissing-prototypes)
   target_link_libraries(_gradwire_native PRIVATE ${level})
 endfunction()
 

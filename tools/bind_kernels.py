@@ -61,7 +61,6 @@ SOURCE_CHECKSUM: int
 def use_level(level: int, /) -> None: ...
 def blank(size: int, /) -> bytes: ...
 def call_exactly(function: Callable[[], _T], /) -> _T: ...
-def __getattr__(name: str) -> Callable[..., int]: ...
 """
 
 
@@ -248,19 +247,6 @@ def c_table(headers: list[Header]) -> str:
                 f'    {{"{name}", call_{name}, {len(parameters)}, {len(results)},\n'
                 f"     {c_fields(parameters)},\n     {c_fields(results)}, {type}}},"
             )
-    # BEGIN kernels.def
-    for name, kinds in re.findall(
-        r'^X\((\w+), "(\w+)"', (SOURCE / "kernels.def").read_text(), re.M
-    ):
-        types = {"r": "items_in", "w": "items_out", "i": "uint64_t", "f": "double"}
-        parameters = [Variable(types[kind], f"a{k}") for k, kind in enumerate(kinds)]
-        lines.append(
-            f"KERNEL({name});\nstatic int call_{name}(const gw_arg *a, gw_scalar *results) {{"
-            f"return (results->i = AT_LEVEL(gw_{name}_)(a)) == (uint64_t)-1 ? -1 : 0; }}"
-        )
-        fields = f"{c_fields(parameters)}, {c_fields([Variable('int64_t', '')])}"
-        entries.append(f'    {{"{name}", call_{name}, {len(kinds)}, 1, {fields}, NULL}},')
-    # END kernels.def
     lines += ["", "const gw_kernel AT_LEVEL(gw_kernels_)[] = {", *entries, "    {0},", "};"]
     constants = [f'    {{"{name}", GW_{name}}},' for h in headers for name in h.constants]
     lines += ["", "const gw_constant AT_LEVEL(gw_constants_)[] = {", *constants, "    {0},", "};"]

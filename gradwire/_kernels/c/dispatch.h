@@ -19,6 +19,14 @@ typedef struct {
     unsigned item_sizes;
 } gw_field;
 
+/* An array of `n` items of `item` bytes, or the integer or bool `i`, or the float `f`. */
+typedef struct {
+    void *data;
+    size_t n, item;
+    uint64_t i;
+    double f;
+} gw_arg;
+
 typedef union {
     uint64_t i;
     double f;

@@ -196,8 +196,8 @@ int64_t gw_grid_quantize(reals_in matrix, double step, bool trellis, f32_in row_
 
 #else
 
-static int64_t R(quantize)(const real *matrix, real inverse, settings s, items_out codes,
-                           double *sums) {
+static void R(quantize)(const real *matrix, real inverse, settings s, items_out codes,
+                        double *sums) {
     const size_t n = codes.n, columns = s.columns;
     const real most = (real)0x1p28;
     window w;
@@ -233,7 +233,6 @@ static int64_t R(quantize)(const real *matrix, real inverse, settings s, items_o
         BY_SIZE(codes.item, put_codes, &w, run, (uint8_t *)codes.data + from * codes.item);
     }
     for (size_t k = 0; k <= 2 * CENTROIDS && measured; k++) sums[k] *= (double)n / (double)measured;
-    return 0;
 }
 
 #endif

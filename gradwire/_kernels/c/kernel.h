@@ -1,4 +1,4 @@
-/* The calling convention, and the helpers that every kernel shares.
+/* The helpers that every kernel shares. api.h says how to declare one.
  *
  * Each kernel file is compiled once for each SIMD level, and every level gives the same bytes. A
  * kernel gets whole buffers with their sizes, checks that they fit together, allocates nothing, and
@@ -17,17 +17,6 @@
 
 #include "simd/level.h"
 
-typedef struct {
-    void *data; /* a buffer of `n` items of `item` bytes... */
-    size_t n;
-    size_t item;
-    uint64_t i; /* ...or an integer... */
-    double f; /* ...or a float, as kernels.def says */
-} gw_arg;
-
-#define JOIN_(a, b) a##_##b
-#define JOIN(a, b) JOIN_(a, b)
-#define KERNEL(name) int64_t JOIN(JOIN(gw, name), GW_LEVEL)(const gw_arg *a)
 #define INLINE static inline __attribute__((always_inline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define REQUIRE(condition)                                                                         \
@@ -55,11 +44,7 @@ typedef struct {
                    : GW_MISUSE)
 
 /* Calls the instance of `f` that each_real.h made for reals of `item` bytes. */
-#define BY_REAL(item, f, ...)                                                                      \
-    ((item) == 4 ? f##_f32(OR_A(__VA_ARGS__)) : (item) == 8 ? f##_f64(OR_A(__VA_ARGS__)) : GW_MISUSE)
-/* For the kernels that kernels.def still lists. */
-#define OR_A(...) __VA_OPT__(__VA_ARGS__ DROP)(a)
-#define DROP(a)
+#define BY_REAL(item, f, ...) ((item) == 4 ? f##_f32(__VA_ARGS__) : f##_f64(__VA_ARGS__))
 
 /* Symbols may lie anywhere in a message, so they are read without regard to alignment. */
 typedef uint16_t loose16 __attribute__((aligned(1), may_alias));

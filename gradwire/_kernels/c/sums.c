@@ -65,9 +65,8 @@ static int64_t R(add_values)(items_in values, real *sum, bool add) {
                : R(add_from)(sizeof(real), values.data, values.n, sum, false);
 }
 
-static int64_t R(clamp_all)(real *x, size_t n) {
+static void R(clamp_all)(real *x, size_t n) {
     for (size_t i = 0; i < n; i++) x[i] = x[i] == x[i] ? R(clamp)(x[i]) : 0;
-    return 0;
 }
 
 static int64_t R(subtract_at)(const real *values, const uint64_t *positions, size_t n,

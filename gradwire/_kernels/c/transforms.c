@@ -132,7 +132,7 @@ static int64_t R(hadamard)(real *x, size_t count, size_t order) {
     return 0;
 }
 
-static int64_t R(flip_signs)(real *values, size_t n, uint64_t seed) {
+static void R(flip_signs)(real *values, size_t n, uint64_t seed) {
     uint32_t words[PHILOX_BATCH];
     for (size_t from = 0; from < n; from += 32) {
         if (from / 32 % PHILOX_BATCH == 0) philox(seed, from / 32, words);
@@ -141,7 +141,6 @@ static int64_t R(flip_signs)(real *values, size_t n, uint64_t seed) {
         for (uint32_t i = 0; i < run; i++)
             x[i] = R(from_bits)(R(bits)(x[i]) ^ (word)(signs >> i & 1) << (8 * sizeof(real) - 1));
     }
-    return 0;
 }
 
 #endif

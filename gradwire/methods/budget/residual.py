@@ -47,8 +47,8 @@ class Band:
     ) -> None:
         self.matrix, self.unit, self.start, self.positions = matrix, unit, start, positions
         self.scales = Scales(matrix, 1 / unit)
-        self._row_z = 1 / np.maximum(self.scales.rows.scales, 2.0**-50)
-        self._column_z = 1 / np.maximum(self.scales.columns.scales, 2.0**-12)
+        self._row_z: Array = 1 / np.maximum(self.scales.rows.scales, 2.0**-50)
+        self._column_z: Array = 1 / np.maximum(self.scales.columns.scales, 2.0**-12)
         self._contexts: Contexts | None = None
         self._trellis, self._pricing = False, _ALONE
         self.alone = False
