@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt tools/bind_kernels.py gradwire/_kernels/sources.py \
 	$(shell find gradwire/_kernels/c)
 
-.PHONY: demo test test-integrations test-cuda lint bench
+.PHONY: demo test test-integrations test-cuda stubs lint bench
 
 demo: $(VENV)/built
 	$(BIN)/gradwire demo
@@ -27,6 +27,9 @@ test-cuda: $(if $(filter $(BIN)/python,$(CUDA_PYTHON)),$(VENV)/dev)
 	@$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"No CUDA test was run: torch {torch.__version__} sees no GPU.")'
 	GRADWIRE_TEST_DEVICE=cuda $(CUDA_PYTHON) -m pytest -q -rs tests/torch
+
+stubs: $(VENV)/dev
+	$(BIN)/python tools/bind_kernels.py
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
