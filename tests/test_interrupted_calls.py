@@ -339,3 +339,10 @@ os.wait()
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert os.listdir(tmp_path) == ["late.gw"]
+
+
+def test_a_reader_whose_base_is_no_tensor_says_so_each_time():
+    reader = gw.Reader(io.BytesIO(gw.encode(THREE, base=THREE)), base=THREE | {"b": "text"})
+    for _ in range(2):
+        with pytest.raises(gw.InputError, match="expected an array"):
+            reader.read()

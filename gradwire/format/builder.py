@@ -62,7 +62,27 @@ class TensorBuilder:
             out[:] = base
             self._filled = out.size
 
-    def apply(self, segment: Segment) -> None:
+    def build(self, segments: Iterable[Segment], last: bool = True) -> Array:
+        """Applies the next segments. After the `last`, or an error, no thread writes to `out`."""
+        try:
+            for segment in segments:
+                self._apply(segment)
+            if last:
+                self._close_layer()
+                if self._sum is not None:
+                    self._finish_sum()
+        except BaseException:
+            if self._pipeline:
+                self._pipeline.abandon()
+            raise
+        return self._out
+
+    def wait(self) -> None:
+        """Lets the threads finish the segments given so far, and raises what they found."""
+        if self._pipeline:
+            list(self._pipeline.drain())
+
+    def _apply(self, segment: Segment) -> None:
         if segment.layer != self._layer:
             if self._layer >= 0:
                 self._close_layer()
@@ -79,32 +99,6 @@ class TensorBuilder:
                 self._pipeline.next()
         else:
             self._write(segment, undefined)
-
-    def build(self, segments: Iterable[Segment]) -> Array:
-        """Applies all the segments, and finishes."""
-        try:
-            for segment in segments:
-                self.apply(segment)
-            self.finish()
-        except BaseException:
-            self.abandon()
-            raise
-        return self._out
-
-    def finish(self) -> None:
-        self._close_layer()
-        if self._sum is not None:
-            self._finish_sum()
-
-    def wait(self) -> None:
-        """Lets the threads finish the segments given so far, and raises what they found."""
-        if self._pipeline:
-            list(self._pipeline.drain())
-
-    def abandon(self) -> None:
-        """Waits until no thread is writing to `out`."""
-        if self._pipeline:
-            self._pipeline.abandon()
 
     def _close_layer(self) -> None:
         if self._pipeline:
@@ -192,15 +186,12 @@ def build_entries(header: Header, segments: list[Segment], threads: int = 1) -> 
         assert segment.positions
         try:
             found.append(segment.positions.array())
+            if len(segments) == 1 and header.kinds[segment.layer] == ADD:
+                # The usual case, which an aggregator meets for every tensor of every message.
+                return found[0], narrow(segment.block.values(header.dtype.working), header.dtype)
         except DecodeError as error:
             raise error.at(None, segment.offset) from error.__cause__
     positions = found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.int64), *found])
-    if len(segments) == 1 and header.kinds[segments[0].layer] == ADD:
-        # The usual case, which an aggregator meets for every tensor of every message.
-        try:
-            return positions, narrow(segments[0].block.values(header.dtype.working), header.dtype)
-        except DecodeError as error:
-            raise error.at(None, segments[0].offset) from error.__cause__
     layered = bool(segments) and segments[0].layer != segments[-1].layer
     if layered:
         positions = np.unique(positions)

@@ -18,9 +18,9 @@ from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
-from ..tensors.dtypes import Array, Buffer
+from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
-from ..tensors.frameworks import Converter, converter_for, is_torch
+from ..tensors.frameworks import Converter, is_torch
 from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
 from ..tensors.structure import MAPPING, Key, pack
@@ -28,15 +28,6 @@ from ..threads import thread_count
 from .decode import parse
 from .reconstruct import TensorDecoder
 from .sums import HostSum, Maximum, Sum, host_reals
-
-_AS_ARRAYS = converter_for("numpy")
-
-
-class _AnyOf(Expected):
-    """Expected tensors, of which a message may leave any out."""
-
-    def check_complete(self, keys: set[Key]) -> None:
-        pass
 
 
 class Accumulator:
@@ -70,15 +61,16 @@ class Accumulator:
         if nonfinite != "raise" and (nonfinite != "keep" or max_norm):
             allowed = "'raise', or 'keep' without max_norm"
             raise InputError(f"nonfinite must be {allowed}, not {nonfinite!r}")
-        self._expected = _AnyOf(like) if partial else Expected(like)
+        self._expected = Expected(like, partial)
         if partial and self._expected.structure != MAPPING:
             raise InputError("partial needs a mapping as like, since only names tell what came")
-        self._max_norm, self._finite = max_norm, nonfinite == "raise"
-        self._partial, self._on_device = partial, on_device
+        # A NumPy float32 would round the clipping factor, and the weight with it.
+        self._max_norm = None if max_norm is None else float(max_norm)
+        self._finite, self._on_device = nonfinite == "raise", on_device
         self._limits, self._threads = limits_or_default(limits, True), thread_count(threads)
         self._sums = {key: self._new(key, to) for key, to in self._expected.converters().items()}
         self._lock = threading.RLock()
-        self._forget_messages()
+        self.reset()
 
     @property
     def count(self) -> int:
@@ -100,7 +92,11 @@ class Accumulator:
             self._changing = True
             for own in self._sums.values():
                 own.clear()
-            self._forget_messages()
+            self._count, self._weight = 0, 0.0
+            # For each tensor that has come, what no sum exceeds, so overflow is foreseen cheaply.
+            self._bounds: dict[Key, float] = {}
+            self._spread: Key | None = None
+            self._changing = False
 
     @ieee
     def add(self, data: Buffer, weight: float = 1.0) -> None:
@@ -114,7 +110,7 @@ class Accumulator:
             own = self._sums[tensor.key]
             if spread is None and not self._on_device and _spread_over_entries(tensor):
                 spread = tensor.key
-            decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish(_AS_ARRAYS)
+            decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish()
             if isinstance(decoded, Sparse):
                 entries[tensor.key] = own.convert(decoded.indices, decoded.values)
             else:
@@ -132,6 +128,7 @@ class Accumulator:
         entries = {key: self._sums[key].read(key, one) for key, one in found.tensors.items()}
         self._add(entries, weight, None)
 
+    @ieee
     def sum(self, *, reset: bool = False) -> Any:
         """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype.
 
@@ -190,13 +187,6 @@ class Accumulator:
             return SparseDeviceSum(dtype, like, to_result)
         return DeviceSum(dtype, like, to_result) if summed else Maximum(dtype, shape, to_result)
 
-    def _forget_messages(self) -> None:
-        self._count, self._weight = 0, 0.0
-        # For each tensor that has come, what no sum exceeds: overflow is foreseen without a look.
-        self._bounds: dict[Key, float] = {}
-        self._spread: Key | None = None
-        self._changing = False
-
     def _check_whole(self) -> None:
         if self._changing:
             why = "a call was interrupted while it changed the sums"
@@ -240,30 +230,27 @@ class Accumulator:
 
     def _measure(self, entries: dict[Key, tuple[Any, Any]]) -> tuple[dict[Key, float], float]:
         """Each float tensor's largest magnitude, and the factor that `max_norm` asks for."""
-        reals = {key: one[1] for key, one in entries.items() if self._sums[key].summed}
-        if self._on_device:
-            reals = {key: host_reals(one) for key, one in reals.items()}
-        tops = {}
-        for key, values in reals.items():
-            try:
-                tops[key] = largest(values)
-            except NonFiniteError:
-                why = "the message holds NaN or infinity, and was not added"
-                raise NonFiniteError(why).at(key) from None
-        return tops, self._clipping(list(reals.values()))
-
-    def _clipping(self, tensors: list[Array]) -> float:
-        if self._max_norm is None:
-            return 1.0
-        found = [moments(values) for values in tensors]
+        tops, found = {}, []
+        for key, (_, values) in entries.items():
+            if self._sums[key].summed:
+                reals = host_reals(values) if self._on_device else values
+                try:
+                    tops[key] = largest(reals)
+                except NonFiniteError:
+                    why = "the message holds NaN or infinity, and was not added"
+                    raise NonFiniteError(why).at(key) from None
+                if self._max_norm:
+                    found.append(moments(reals))
+        if not self._max_norm:
+            return tops, 1.0
         unit = max((one.unit for one in found), default=1.0)
         norm = math.sqrt(
             math.fsum(one.squares * (one.unit / unit) * (one.unit / unit) for one in found)
         )
-        return min(1.0, self._max_norm / unit / norm) if norm else 1.0
+        return tops, min(1.0, self._max_norm / unit / norm) if norm else 1.0
 
     def _results(self, result_of: Callable[[Sum], Any]) -> Any:
-        keys = [key for key in self._sums if key in self._bounds or not self._partial]
+        keys = [key for key in self._sums if key in self._bounds or not self._expected.partial]
         return pack(self._expected.structure, {key: result_of(self._sums[key]) for key in keys})
 
 

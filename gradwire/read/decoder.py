@@ -1,6 +1,7 @@
 """`Decoder`: a message decoded as its bytes arrive, with no I/O of its own."""
 
 import copy
+import copyreg
 import io
 import pickle
 import threading
@@ -126,19 +127,17 @@ class Decoder:
                 except (DecodeError, MemoryError) as error:
                     self._refused(error)
                 self._feeding = False
-            memo: dict[int, Any] = {id(self._expected): self._expected}
-            # Segments that wait for the rest of a Sparse hold views, which need their own pickler.
-            segments = self._parser.open.segments if self._parser and self._parser.open else []
-            memo[id(segments)] = []
+            # Segments that wait for the rest of a Sparse hold views, which pickle does not know.
+            views = {memoryview: lambda view: (memoryview, (bytes(view),))}
+            pickler = pickle.Pickler(file := io.BytesIO())
+            pickler.dispatch_table = {**copyreg.dispatch_table, **views}
+            state = vars(self) | {"_base": copy.copy(self._base), "_lock": None}
             changing = "_parser", "_current", "_held", "_failure", "unreturned"
-            state = vars(self) | {name: copy.deepcopy(vars(self)[name], memo) for name in changing}
-            state |= {"_base": copy.copy(self._base), "_lock": None}
-            return state, _pickled_with_views(segments)
+            pickler.dump({name: state.pop(name) for name in changing})
+            return state, file.getvalue()
 
     def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
-        vars(self).update(state[0], _lock=threading.RLock())
-        if self._parser and self._parser.open:
-            self._parser.open.segments += pickle.loads(state[1])
+        vars(self).update(state[0], **pickle.loads(state[1]), _lock=threading.RLock())
 
     def _check_usable(self) -> None:
         if self._failure:
@@ -219,10 +218,3 @@ def same_options(first: Decoder, second: Decoder) -> bool:
     if first._base and second._base:
         return options(first) == options(second) and first._base.same_as(second._base)
     return options(first) == options(second) and first._base is second._base
-
-
-def _pickled_with_views(value: object) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO())
-    pickler.dispatch_table = {memoryview: lambda view: (memoryview, (bytes(view),))}
-    pickler.dump(value)
-    return file.getvalue()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..tensors.dtypes import DType
-from ..tensors.frameworks import Converter, to_torch
+from ..tensors.frameworks import Converter, is_wrapper, to_torch
 from ..tensors.structure import Key
 from .sums import Sum, host_reals
 
@@ -25,7 +25,9 @@ class DeviceSum(Sum):
     """
 
     def __init__(self, dtype: DType, like: Tensor, to_result: Converter) -> None:
-        self._device, self._layout = like.device, like.layout
+        # A meta tensor describes a shape and has no place, so the sums stay on the host.
+        self._device = torch.device("cpu") if like.is_meta else like.device
+        self._layout = like.layout
         self._first_type = torch.float32 if dtype.is_narrow else like.dtype.to_real()
         super().__init__(dtype, tuple(like.shape), to_result)
 
@@ -34,7 +36,9 @@ class DeviceSum(Sum):
         self._sums: Tensor | None = None
 
     def read(self, key: Key, tensor: Any) -> tuple[Any, Any]:
-        if isinstance(tensor, Tensor) and tensor.layout == self._layout == torch.strided:
+        dense = isinstance(tensor, Tensor) and tensor.layout == self._layout == torch.strided
+        # A wrapper's clone would become the sum, and its class would then do the arithmetic.
+        if dense and not (is_wrapper(tensor) or tensor.is_meta):
             return None, tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
         return super().read(key, tensor)
 
@@ -44,6 +48,9 @@ class DeviceSum(Sum):
             target = copy.copy(self)
             target._type = torch.float64
             target._sums = None if self._sums is None else self._sums.to(torch.float64)
+        elif self._sums is not None and self._sums.is_inference():
+            # Outside inference mode, torch refuses to add to what was made in it.
+            self._sums = self._sums if torch.is_inference_mode_enabled() else self._sums.clone()
         values = values.to(self._device) if isinstance(values, Tensor) else self.to_result(values)
         values = torch.view_as_real(values) if self.parts == 2 else values
         return target, None if positions is None else self.to_result(positions), values
@@ -119,7 +126,8 @@ class SparseDeviceSum(DeviceSum):
         for number, (at, values) in enumerate(self._entries):
             places = torch.searchsorted(rows, at // run) * run + at % run
             if self.summed or not number:
-                block.index_add_(0, places, values.to(self._type))
+                # What came before the sum was widened is added in float32, as on the host.
+                block = block.to(values.dtype).index_add_(0, places, values)
             else:
                 block = block.maximum(torch.zeros_like(block).index_add_(0, places, values))
         return rows, block

@@ -5,8 +5,8 @@ could fail, are decoded aside and checked first.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -153,18 +153,10 @@ class Destinations:
         """A class may refuse a write, round it or drop it, and only reading back tells."""
         tensors = {key: local_tensor(self._tensors[key]) for key in values}
         for key, tensor in tensors.items():
-            with _explained(key, tensor):
-                trial = tensor.detach().clone()
-                _copy(trial, values[key])
-                _check_holds(trial, values[key])
+            _copy_and_read_back({key: tensor}, values, trial=True)
         before = {key: from_torch(tensor).copy() for key, tensor in tensors.items()}
         try:
-            for key, tensor in tensors.items():
-                with _explained(key, tensor):
-                    _copy(tensor, values[key])
-            for key, tensor in tensors.items():
-                with _explained(key, tensor):
-                    _check_holds(tensor, values[key])
+            _copy_and_read_back(tensors, values, trial=False)
         except InputError:
             for key, tensor in tensors.items():
                 with suppress(Exception):
@@ -201,15 +193,16 @@ def _copy(tensor: Any, elements: Array) -> None:
         tensor.copy_(to_torch(elements))
 
 
-def _check_holds(tensor: Any, elements: Array) -> None:
-    if from_torch(tensor).tobytes() != elements.tobytes():
-        raise InputError("after copy_() it holds other values")
-
-
-@contextmanager
-def _explained(key: Key, tensor: Any) -> Iterator[None]:
+def _copy_and_read_back(tensors: dict[Key, Any], values: dict[Key, Array], trial: bool) -> None:
+    """All are written before any is read, since they may share memory. A `trial` writes clones."""
+    written = {}
     try:
-        yield
+        for key, tensor in tensors.items():
+            written[key] = tensor.detach().clone() if trial else tensor
+            _copy(written[key], values[key])
+        for key, tensor in written.items():
+            if from_torch(tensor).tobytes() != values[key].tobytes():
+                raise InputError("after copy_() it holds other values")
     except Exception as error:
-        why = f"out holds a {type(tensor).__name__} that cannot take the message's values: {error}"
-        raise InputError(why).at(key) from error
+        why = f"out holds a {type(tensors[key]).__name__} that cannot take the message's values"
+        raise InputError(f"{why}: {error}").at(key) from error

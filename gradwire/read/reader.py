@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-from ..errors import DecodeError, InputError
+from ..errors import DecodeError, GradwireError, InputError
 from ..format.wire.limits import Limits
 from ..format.wire.refusals import refuse
 from ..tensors.structure import STRUCTURES, Key, pack
@@ -170,7 +170,7 @@ class Reader(Iterator[tuple[Key, Any]], AbstractContextManager["Reader"]):
             if chunk:
                 self._started = True
                 self._ready += self._decoder.feed(chunk).items()
-        except DecodeError:
+        except GradwireError:
             self._stopped, self._in_transit = True, False
             raise
         self._in_transit = False

@@ -53,18 +53,12 @@ class TensorDecoder:
         self.elements = memory
 
     def advance(self, last: bool = False) -> None:
-        builder, tensor = self._builder, self._tensor
-        if builder is None:
-            return
-        try:
-            for segment in tensor.segments:
-                builder.apply(segment)
-            tensor.segments.clear()
-            if last:
-                builder.finish()
-        except BaseException as error:
-            builder.abandon()
-            raise located(error, tensor) from error.__cause__
+        if self._builder:
+            try:
+                self._builder.build(self._tensor.segments, last)
+            except (DecodeError, MemoryError) as error:
+                raise located(error, self._tensor) from error.__cause__
+            self._tensor.segments.clear()
 
     def wait(self) -> None:
         """Afterwards no thread is at work on the tensor, so it can be copied."""
@@ -83,9 +77,8 @@ class TensorDecoder:
         return Sparse(convert(positions), convert(values), header.shape)
 
 
-def located(error: BaseException, tensor: StoredTensor, offset: int | None = None) -> BaseException:
-    if isinstance(error, MemoryError):
-        error = out_of_memory()
-    return (
-        error.at(tensor.key, offset or tensor.offset) if isinstance(error, DecodeError) else error
-    )
+def located(
+    error: DecodeError | MemoryError, tensor: StoredTensor, offset: int | None = None
+) -> DecodeError:
+    refusal = out_of_memory() if isinstance(error, MemoryError) else error
+    return refusal.at(tensor.key, offset or tensor.offset)

@@ -36,10 +36,10 @@ class Sum(ABC):
         self.parts = 2 if dtype.numpy.kind == "c" else 1
         self.summed = dtype.is_float or self.parts == 2
         self.working = F64 if dtype.size == 8 * self.parts else F32
-        self.clear()
 
     @abstractmethod
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Makes the empty sum, and so must come before any other call."""
 
     def read(self, key: Key, tensor: Any) -> tuple[Any, Any]:
         """A converted copy of a caller's tensor."""
@@ -72,7 +72,8 @@ class Sum(ABC):
         """Flat real sums over their weight, in the tensor's dtype."""
         with np.errstate(over="ignore", invalid="ignore"):
             if isinstance(weight, float):
-                mean = sums / weight
+                # Messages that left this tensor out can take the weight beyond float32.
+                mean = (sums.astype(F64) if weight > 2.0**127 else sums) / weight
             else:
                 mean = np.divide(sums, weight, out=np.zeros_like(sums), where=weight > 0)
             # Rounding can lift a mean of the very largest values past them.

@@ -14,10 +14,14 @@ from .structure import STRUCTURES, Key, unpack
 
 
 class Expected:
-    """The structure that a message must have, and in `forms` each tensor's dtype and shape."""
+    """The structure that a message must have, and in `forms` each tensor's dtype and shape.
 
-    def __init__(self, tensors: Any) -> None:
+    With `partial`, a message may leave any tensors out.
+    """
+
+    def __init__(self, tensors: Any, partial: bool = False) -> None:
         self.structure, items = unpack(tensors)
+        self.partial = partial
         self.tensors: dict[Key, Any] = dict(items)
         self.forms: dict[Key, tuple[DType, tuple[int, ...]]] = {}
         for key, tensor in self.tensors.items():
@@ -53,7 +57,7 @@ class Expected:
             raise MismatchError(f"expected {expected}, found {dtype} {shape}").at(key)
 
     def check_complete(self, keys: set[Key]) -> None:
-        check_present(self.forms, keys)
+        check_present(() if self.partial else self.forms, keys)
 
 
 def check_present(wanted: Iterable[Key], keys: set[Key]) -> None:

@@ -38,10 +38,16 @@ class MemorySink:
         return self._out.getvalue()
 
 
-class StreamSink:
-    """A file object or socket, which stays open. `size` counts the bytes that it has taken."""
+class Sink:
+    """A file object or socket, which stays open, or a path, which only `commit` replaces.
 
-    def __init__(self, stream: Any) -> None:
+    `size` counts the bytes that it has taken.
+    """
+
+    def __init__(self, target: Any) -> None:
+        is_path = isinstance(target, str | os.PathLike)
+        self._atomic = AtomicFile(target, buffering=0) if is_path else None
+        stream = self._atomic.file if self._atomic else target
         self._stream, self._held, self.size = stream, bytearray(), 0
         if not hasattr(stream, "write") and not hasattr(stream, "sendall"):
             raise InputError(f"expected a path, a file or a socket, not {type(stream).__name__}")
@@ -50,12 +56,13 @@ class StreamSink:
 
     def write(self, data: Buffer) -> None:
         self.size += len(data)
-        if len(data) < _GATHER:
-            self._held += memoryview(data)
-        if len(data) >= _GATHER or len(self._held) >= _GATHER:
-            self._send_held()
         if len(data) >= _GATHER:
+            self._send_held()
             self._send(data)
+        else:
+            self._held += memoryview(data)
+            if len(self._held) >= _GATHER:
+                self._send_held()
 
     def flush(self) -> None:
         self._send_held()
@@ -64,9 +71,13 @@ class StreamSink:
 
     def commit(self) -> None:
         self.flush()
+        if self._atomic:
+            self._atomic.commit()
 
     def abandon(self) -> None:
         """Leaves the message without its end record, so that no reader takes it for whole."""
+        if self._atomic:
+            self._atomic.abandon()
 
     def _send_held(self) -> None:
         held, self._held = self._held, bytearray()
@@ -83,22 +94,3 @@ class StreamSink:
             if taken is None and isinstance(self._stream, io.RawIOBase):
                 raise InputError("the stream must be blocking")
             view = view[len(view) if taken is None else taken :]
-
-
-class PathSink(StreamSink):
-    """A file that is replaced only when the message is whole."""
-
-    def __init__(self, path: "str | os.PathLike[str]") -> None:
-        self._atomic = AtomicFile(path, buffering=0)
-        super().__init__(self._atomic.file)
-
-    def commit(self) -> None:
-        self.flush()
-        self._atomic.commit()
-
-    def abandon(self) -> None:
-        self._atomic.abandon()
-
-
-def open_sink(target: Any) -> StreamSink:
-    return PathSink(target) if isinstance(target, str | os.PathLike) else StreamSink(target)

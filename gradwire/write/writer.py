@@ -10,7 +10,7 @@ from ..methods.rules import CodecLike, Rules
 from ..methods.stage import Codec
 from ..tensors.structure import MAPPING, SINGLE, STRUCTURES, Key, name_bytes, unpack
 from .message import MessageWriter
-from .sinks import open_sink
+from .sinks import Sink
 
 
 def _refuse_total_bytes(codec: Codec) -> None:
@@ -54,7 +54,7 @@ class Writer:
             self._structure, metadata, seed, nonfinite, base, version, threads
         )
         self._names: set[Key] = set()
-        self._sink = open_sink(target)
+        self._sink = Sink(target)
         self._state, self._broken = "open", False
         self._lock, self._writing = threading.RLock(), False
         self._run_or_abandon(lambda: self._message.start(self._sink.write))
@@ -172,7 +172,7 @@ def save(
     structure, items = unpack(tensors)
     rules = Rules(codec)
     message = MessageWriter(structure, metadata, seed, nonfinite, base, version, threads)
-    sink = open_sink(target)
+    sink = Sink(target)
     try:
         size = message.write_all(sink.write, items, rules)
         sink.commit()

@@ -44,14 +44,14 @@ def saved(tmp_path):
 def test_save_killed_midway_leaves_the_old_file(saved):
     path, old = saved
     script = """
-        from gradwire.write.sinks import PathSink
+        from gradwire.write.sinks import Sink
 
-        def write(self, data, write=PathSink.write):
+        def write(self, data, write=Sink.write):
             write(self, data)
             if len(data) > 100_000:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        PathSink.write = write
+        Sink.write = write
         gw.save(sys.argv[1], {"a": values, "b": values})
     """
     assert run(script, path).returncode == -signal.SIGKILL

@@ -281,3 +281,55 @@ def test_a_sparse_sum_on_a_device_needs_no_memory_for_its_shape(torch):
 def test_options_that_cannot_serve_are_refused(options):
     with pytest.raises(gw.InputError, match=next(iter(options))):
         gw.Accumulator(normal(3), **options)
+
+
+def test_a_sum_that_is_widened_midway_has_the_same_bits_in_every_storage(torch):
+    totals = storages(torch, {"w": np.ones(2, F32)})
+    for total in totals:
+        for values in [1, 1], [1e-9, 1], [0, 3e38]:
+            total.add_tensors({"w": np.array(values, F32)})
+    assert [total.sum()["w"].to_dense()[0].item() for total in totals] == [1, 1, 1]
+
+
+def test_a_mean_counts_a_huge_weight_that_left_the_tensor_out(torch):
+    a = {"a": np.full(1, 2.0**100, F32)}
+    for total in storages(torch, a | {"b": a["a"]}, partial=True):
+        total.add_tensors(a)
+        total.add_tensors({"b": a["a"]}, 2.0**130)
+        assert total.mean()["a"].to_dense().item() == 2.0**-30
+
+
+def test_sums_that_began_in_inference_mode_go_on_outside_it(torch):
+    like = {"w": np.ones(2, F32)}
+    for total in storages(torch, like):
+        with torch.inference_mode():
+            total.add(gw.encode(like))
+        total.add(gw.encode(like))
+        assert total.sum()["w"].to_dense().tolist() == [2, 2]
+
+
+def test_sums_like_a_meta_tensor_are_kept_on_the_host(torch):
+    like = torch.empty(3, device="meta")
+    total = gw.Accumulator(like, on_device=True, nonfinite="keep")
+    total.add(gw.encode(gw.Sparse([1], np.ones(1, F32), 3)))
+    with pytest.raises(gw.InputError, match="cannot be read"):
+        total.add_tensors(like)
+    assert total.sum().tolist() == [0, 1, 0]
+
+
+def test_a_sparse_sum_keeps_subnormals_while_torch_flushes_them(torch):
+    like = {"w": np.full(1, 1e-40, F32)}
+    total = storages(torch, like, nonfinite="keep")[2]
+    total.add_tensors(like)
+    torch.set_flush_denormal(True)
+    try:
+        found = total.sum()["w"]
+    finally:
+        torch.set_flush_denormal(False)
+    assert found.values().tolist() == like["w"].tolist()
+
+
+def test_a_float32_max_norm_does_not_round_the_weight():
+    assert (
+        accumulated(np.ones(1), np.full(1, 4.0), weights=[0.1], max_norm=F32.type(2)).sum() == 0.2
+    )

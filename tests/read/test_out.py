@@ -248,3 +248,11 @@ def test_out_may_hold_the_base_of_another_name():
     expected = {"a": np.zeros(50, F32), "b": base["b"].copy()}
     out = {"a": base["b"], "b": base["a"]}
     assert_same(gw.decode(stream.getvalue(), base=base, out=out), expected)
+
+
+@each("kind", [Wrapper, Rounding])
+def test_a_wrapper_that_is_added_on_a_device_does_not_become_the_sum(kind):
+    total = gw.Accumulator(torch.ones(2), on_device=True)
+    total.add_tensors(kind(torch.ones(2)))
+    total.add_tensors(torch.full((2,), 2.0**-20))
+    assert type(total.sum()) is torch.Tensor and total.sum().tolist() == [1 + 2.0**-20] * 2

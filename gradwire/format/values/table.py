@@ -22,13 +22,8 @@ class TableBlock(Block):
     id, name = 2, "table"
 
     def __init__(self, count: int, group: int, size: int, tables: Array, codes: Symbols) -> None:
-        self.count, self.group, self.size, self.tables, self.codes = (
-            count,
-            group,
-            size,
-            tables,
-            codes,
-        )
+        self.count, self.group, self.size = count, group, size
+        self.tables, self.codes = tables, codes
 
     @classmethod
     def single(cls, table: Array, codes: Array) -> Self:
@@ -46,11 +41,8 @@ class TableBlock(Block):
 
     def write(self, coder: str) -> list[Buffer]:
         fields = varint(self.group if self.group < self.count else 0) + varint(self.size)
-        return [
-            fields,
-            self.tables.view(U8),
-            *write_stream(symbols_of(self.codes), CODE_BITS, coder),
-        ]
+        codes = write_stream(symbols_of(self.codes), CODE_BITS, coder)
+        return [fields, self.tables.view(U8), *codes]
 
     def streams(self) -> Iterable[Symbols]:
         return (self.codes,)
