@@ -128,7 +128,7 @@ class Decoder:
                     self._refused(error)
                 self._feeding = False
             # Segments that wait for the rest of a Sparse hold views, which pickle does not know.
-            views = {memoryview: lambda view: (memoryview, (bytes(view),))}
+            views: dict[type, Any] = {memoryview: lambda view: (memoryview, (bytes(view),))}
             pickler = pickle.Pickler(file := io.BytesIO())
             pickler.dispatch_table = {**copyreg.dispatch_table, **views}
             state = vars(self) | {"_base": copy.copy(self._base), "_lock": None}

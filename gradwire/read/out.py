@@ -70,8 +70,9 @@ class Destinations:
         }
         for group in groups:
             self._check_agreement(group, aside)
-        if self._wrappers:
-            self._fill_wrappers({key: aside.pop(key) for key in self._wrappers})
+        wrapped = {key: aside.pop(key) for key in self._wrappers}
+        if wrapped:
+            self._fill_wrappers(wrapped)
         for tensor in stored:
             key = tensor.key
             if key in aside:
@@ -86,6 +87,11 @@ class Destinations:
                 if not isinstance(self._tensors[key], np.ndarray):
                     # Autograd must learn of a write that went round it.
                     sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])
+        # A wrapper hides its memory, so only now can it show that a plain tensor shares that.
+        for key in wrapped if len(wrapped) < len(stored) else ():
+            if from_torch(self._tensors[key]).tobytes() != wrapped[key].tobytes():
+                why = "in out it shares memory with another tensor"
+                raise MismatchError(f"{why}, but the message gives them different values").at(key)
 
     def _admit(self, key: Key, tensor: Any) -> None:
         array = tensor if type(tensor) is np.ndarray else self._as_array(key, tensor)

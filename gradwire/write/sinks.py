@@ -47,7 +47,7 @@ class Sink:
     def __init__(self, target: Any) -> None:
         is_path = isinstance(target, str | os.PathLike)
         self._atomic = AtomicFile(target, buffering=0) if is_path else None
-        stream = self._atomic.file if self._atomic else target
+        stream: Any = self._atomic.file if self._atomic else target
         self._stream, self._held, self.size = stream, bytearray(), 0
         if not hasattr(stream, "write") and not hasattr(stream, "sendall"):
             raise InputError(f"expected a path, a file or a socket, not {type(stream).__name__}")

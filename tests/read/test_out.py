@@ -256,3 +256,12 @@ def test_a_wrapper_that_is_added_on_a_device_does_not_become_the_sum(kind):
     total.add_tensors(kind(torch.ones(2)))
     total.add_tensors(torch.full((2,), 2.0**-20))
     assert type(total.sum()) is torch.Tensor and total.sum().tolist() == [1 + 2.0**-20] * 2
+
+
+def test_a_wrapper_and_the_plain_tensor_inside_it_cannot_take_different_values():
+    inner = torch.zeros(2)
+    out = {"wrapper": Wrapper(inner), "plain": inner}
+    gw.decode(gw.encode({"wrapper": torch.ones(2), "plain": torch.ones(2)}), out=out)
+    assert inner.tolist() == [1, 1]
+    with pytest.raises(gw.MismatchError, match="shares memory"):
+        gw.decode(gw.encode({"wrapper": torch.ones(2), "plain": torch.zeros(2)}), out=out)
