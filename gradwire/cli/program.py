@@ -17,15 +17,8 @@ from .commands import codecs, compare, decode, demo, encode, inspect, verify
 from .errors import EXPECTED, Exit, Failure, report
 from .files import check_standard_streams
 
-_COMMANDS = {
-    "demo": demo,
-    "encode": encode,
-    "decode": decode,
-    "inspect": inspect,
-    "verify": verify,
-    "compare": compare,
-    "codecs": codecs,
-}
+_MODULES = demo, encode, decode, inspect, verify, compare, codecs
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,9 +13,9 @@ from .text import counted, say
 def is_damaged(message: MessageFile, base: Any) -> bool:
     """Any other refusal, such as the wrong base, is not for salvage to get round."""
     try:
-        gw.verify(message.data, base=base, limits=message.limits)
+        with message.refusing_series():
+            gw.verify(message.data, base=base, limits=message.limits)
     except (gw.CorruptError, gw.TruncatedError) as error:
-        message.refuse_series(error)
         say(f"damage: {as_failure(error)}")
         return True
     return False

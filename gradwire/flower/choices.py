@@ -1,7 +1,7 @@
 """Which codec each tensor of a model gets, and which tensors stay exact."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -21,11 +21,6 @@ def _matches(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
-def _are_globs(globs: object) -> bool:
-    listed = isinstance(globs, Collection) and all(isinstance(glob, str) for glob in globs)
-    return listed and not isinstance(globs, str)
-
-
 class ExactTensors:
     """The choice of tensors that are never approximated.
 
@@ -33,7 +28,8 @@ class ExactTensors:
     """
 
     def __init__(self, globs: Collection[str] | None) -> None:
-        if globs is not None and not _are_globs(globs):
+        listed = isinstance(globs, Collection) and all(isinstance(glob, str) for glob in globs)
+        if globs is not None and (isinstance(globs, str) or not listed):
             raise gw.InputError(f"exact must be a list of globs, such as ['*.bias'], not {globs!r}")
         self._globs = globs
         self._unchecked_globs = [glob for glob in globs or () if glob not in BUFFERS]
@@ -67,22 +63,17 @@ def checked_codec(codec: gw.CodecLike) -> gw.CodecLike:
         for one in codec.values() if isinstance(codec, Mapping) else [codec]:
             # It travels as text, which a stage that is not registered cannot.
             gw.Codec.parse(str(one.codec if isinstance(one, gw.Rule) else gw.Codec.of(one)))
-    elif not _takes_three(codec):
+        return codec
+    try:
+        inspect.signature(codec).bind("name", "shape", "dtype")
+    except TypeError:
         raise gw.CodecError(
             "a function must take (name, shape, dtype). CompressedStrategy takes no schedule: "
             "to change the uplink's codec, set strategy.codec between rounds"
-        )
-    return codec
-
-
-def _takes_three(function: Callable[..., object]) -> bool:
-    try:
-        inspect.signature(function).bind("name", "shape", "dtype")
-    except TypeError:
-        return False
+        ) from None
     except ValueError:  # It has no signature, so only calling it will tell.
         pass
-    return True
+    return codec
 
 
 class RuleMatcher:

@@ -15,6 +15,7 @@ from flwr.app import ArrayRecord, Context
 import gradwire as gw
 
 from . import state
+from .choices import RuleMatcher
 from .protocol import Tensors, log, to_record, to_tensors, wrap
 
 _EXACT, _WHOLE = "exact", "whole"
@@ -33,8 +34,8 @@ def _distance(a: Tensors, b: Tensors) -> float:
 class Downlink:
     """The server's side. `client_model` is what the clients have after the last `publish`."""
 
-    def __init__(self, seed: int | None) -> None:
-        self._seed = seed
+    def __init__(self, codec: gw.CodecLike, seed: int | None) -> None:
+        self.codec, self._seed, self._rules = codec, seed, RuleMatcher()
         self._published: Tensors = {}
         self._copy: Tensors = {}
         self._whole: bytes | None = None
@@ -47,7 +48,9 @@ class Downlink:
         self.client_model: Tensors = {}
         self.exact_at: list[int] = []
 
-    def publish(self, model: Tensors, exact: set[str], rules: dict[str, gw.Rule]) -> None:
+    def publish(self, model: Tensors, exact: set[str]) -> None:
+        rules = self._rules.match(self.codec, model, exact)
+
         def codec(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> gw.Rule:
             return rules[name]
 

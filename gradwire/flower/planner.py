@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import gradwire as gw
 
-from .choices import ExactTensors, RuleMatcher, checked_codec
+from .choices import ExactTensors, RuleMatcher
 from .downlink import Downlink
 from .protocol import WHOLE, Instructions, Plan, Tensors
 from .state import check_size
@@ -15,16 +15,9 @@ from .uplink import check_budgets, residual_bytes
 class Planner:
     """The server's compression settings, which make a `Plan` for each model that goes out."""
 
-    def __init__(
-        self,
-        downlink_codec: gw.CodecLike | None,
-        exact: Collection[str] | None,
-        decay: float,
-        seed: int | None,
-    ) -> None:
-        self.downlink_codec = None if downlink_codec is None else checked_codec(downlink_codec)
+    def __init__(self, exact: Collection[str] | None, decay: float, seed: int | None) -> None:
         self._exact, self._decay, self._seed = ExactTensors(exact), decay, seed
-        self._up_rules, self._down_rules = RuleMatcher(), RuleMatcher()
+        self._rules = RuleMatcher()
         self._budgets_checked: Instructions | None = None
 
     def plan(
@@ -41,14 +34,14 @@ class Planner:
         if codec is not None and instructions != self._budgets_checked:
             check_budgets(model, instructions)
             self._budgets_checked = instructions
-        if not downlink or self.downlink_codec is None:
+        if not downlink:
             return Plan(instructions, model, model)
-        downlink.publish(model, exact, self._down_rules.match(self.downlink_codec, model, exact))
+        downlink.publish(model, exact)
         return Plan(replace(instructions, exact_at=downlink.exact_at), model, downlink.client_model)
 
     def _uplink(self, model: Tensors, codec: gw.CodecLike, exact: set[str]) -> Instructions:
         # The server applies the rules, since a function cannot be sent to a client.
-        rules = self._up_rules.match(codec, model, exact)
+        rules = self._rules.match(codec, model, exact)
         numbers: dict[gw.Rule, int] = {}
         choices = [
             WHOLE

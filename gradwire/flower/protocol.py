@@ -77,10 +77,6 @@ def wrap(messages: Mapping[str, bytes]) -> ArrayRecord:
     )
 
 
-def is_wrapped(record: ArrayRecord) -> bool:
-    return any(array.stype == NAME for array in record.values())
-
-
 def to_tensors(record: ArrayRecord) -> Tensors:
     tensors = {}
     for name, array in record.items():

@@ -16,17 +16,7 @@ import gradwire as gw
 from .choices import checked_codec
 from .downlink import Downlink
 from .planner import Planner
-from .protocol import (
-    FORGET,
-    NAME,
-    Plan,
-    is_wrapped,
-    log,
-    model_key,
-    replaced,
-    to_record,
-    to_tensors,
-)
+from .protocol import FORGET, NAME, Plan, log, model_key, replaced, to_record, to_tensors
 from .replies import incompatible_replies, weight_key
 from .training import Training, begin_on, digest, last_on
 from .uplink import check_plain, decode_update
@@ -87,8 +77,8 @@ class CompressedStrategy(Strategy):
         self.strategy = strategy
         self._seed = None if seed is None else int(seed)
         decay = float(decay) if error_feedback else 0.0
-        self._planner = Planner(downlink, exact, decay, self._seed)
-        self._downlink = None if downlink is None else Downlink(self._seed)
+        self._planner = Planner(exact, decay, self._seed)
+        self._downlink = None if downlink is None else Downlink(checked_codec(downlink), self._seed)
         self._sent: dict[int, tuple[Message, Plan]] = {}
         self._training = Training()
         self._run_id: int | None = None
@@ -116,7 +106,7 @@ class CompressedStrategy(Strategy):
         model = digest(initial_arrays)
         if self._training.result != model:
             self.traffic = {}
-            self._downlink = self._downlink and Downlink(self._seed)
+            self._downlink = self._downlink and Downlink(self._downlink.codec, self._seed)
         elif self._downlink and last_on(grid) != self._training:
             self._downlink.forget_clients()
         self._training = begin_on(grid, model)
@@ -125,7 +115,7 @@ class CompressedStrategy(Strategy):
         return result
 
     def summary(self) -> None:
-        down = self._planner.downlink_codec or "plain"
+        down = self._downlink.codec if self._downlink else "plain"
         log.info("\t├──> gradwire: %s up, %s down", self.codec, down)
         self.strategy.summary()
 
@@ -240,7 +230,7 @@ class CompressedStrategy(Strategy):
         if (key := model_key(content, sent_as)) is None:
             raise gw.MismatchError(f"the reply has no model under the key {sent_as!r}")
         record = content.array_records[key]
-        if not is_wrapped(record):
+        if all(array.stype != NAME for array in record.values()):
             tensors = check_plain(to_tensors(record), plan)
             self._warn_once("got an uncompressed reply: does every client list compression_mod?")
         elif list(record) == [NAME]:

@@ -4,7 +4,7 @@ import dataclasses
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import gradwire as gw
 
@@ -39,12 +39,17 @@ class MessageFile:
         self.file.seek(0)
         return base.as_base_of(structure)
 
-    def refuse_series(self, error: gw.DecodeError) -> None:
+    @contextmanager
+    def refusing_series(self) -> Iterator[Self]:
         """A second message in the file is the user's mistake, and should not be called damage."""
-        at = error.offset or 0
-        if error.refusal == "trailing" and self.data[at : at + len(MAGIC)] == MAGIC:
-            why = f"another message starts at byte {at}, and the command reads only one"
-            raise Failure(f"{why}: read a series with gradwire.Reader") from None
+        try:
+            yield self
+        except gw.CorruptError as error:
+            at = error.offset or 0
+            if error.refusal == "trailing" and self.data[at : at + len(MAGIC)] == MAGIC:
+                why = f"another message starts at byte {at}, and the command reads only one"
+                raise Failure(f"{why}: read a series with gradwire.Reader") from None
+            raise
 
 
 @contextmanager
@@ -55,21 +60,13 @@ def open_message(path: str, no_limits: bool) -> Iterator[MessageFile]:
             raise Failure(f"this is a {kind} file, not a message: `gradwire encode` makes one")
         if kind in UNREADABLE:
             raise Failure(UNREADABLE[kind])
-        message = MessageFile(file, no_limits)
-        try:
+        with MessageFile(file, no_limits).refusing_series() as message:
             yield message
-        except gw.CorruptError as error:
-            message.refuse_series(error)
-            raise
 
 
 def read(file: File, no_limits: bool) -> Checkpoint:
-    message = MessageFile(file, no_limits)
-    try:
+    with MessageFile(file, no_limits).refusing_series() as message:
         info = gw.inspect(message.data, limits=message.limits)
-    except gw.CorruptError as error:
-        message.refuse_series(error)
-        raise
     if info.base_digest:
         raise Failure("the message is a difference, not whole tensors: decode it first")
     return Checkpoint.of(gw.decode(message.data, limits=message.limits), metadata_of(info))

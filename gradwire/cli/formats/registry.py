@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..errors import Failure, damaged, errors_about
 from ..files import File, open_input
 from . import message_file, numpy_files, safetensors_file, torch_file
-from .checkpoint import Array, Checkpoint
+from .checkpoint import Checkpoint
 from .detect import UNREADABLE, detect_format
 
 WRITERS: dict[str, Callable[[File, Checkpoint], None]] = {
@@ -47,12 +47,7 @@ def open_checkpoint(path: str, no_limits: bool = False) -> Iterator[Checkpoint]:
     """An error in the block names the file opened last, unless reading another one raised it."""
     with open_input(path) as file:
         tensors = _read(file, no_limits)
-
-        def fetch(name: str) -> Array:
-            with errors_about(path):
-                return tensors.fetch(name)
-
-        yield replace(tensors, fetch=fetch)
+        yield replace(tensors, fetch=errors_about(path)(tensors.fetch))
 
 
 def open_base(path: str | None, no_limits: bool) -> AbstractContextManager[Checkpoint | None]:
