@@ -31,10 +31,7 @@ _HINTS = {
 
 
 class OrdersDiffer(Exception):
-    """The ranks agree on everything but `ORDERS`. `orders` has each rank's."""
-
-    def __init__(self, orders: list[Any]) -> None:
-        self.orders = orders
+    """The ranks agree on everything but `ORDERS`. `args` has each rank's order."""
 
 
 def fingerprint(facts: Facts) -> int:
@@ -102,7 +99,7 @@ def _disagreement(facts: list[Facts]) -> Exception:
         for rank, theirs in enumerate(facts):
             if topic != ORDERS and (other := theirs.get(topic)) != first:
                 return _mismatch(topic, first, rank, other)
-    return OrdersDiffer([one[ORDERS] for one in facts])
+    return OrdersDiffer(*(one[ORDERS] for one in facts))
 
 
 def _mismatch(topic: str, first: Any, rank: int, other: Any) -> gw.MismatchError:

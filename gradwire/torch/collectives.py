@@ -18,7 +18,6 @@ from .groups import Group
 from .link import Link
 from .reduction import Reduction, choose_strategy
 from .residuals import Split, splits_of
-from .rules import rules_for
 from .shards import shards_of
 
 Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[str, Tensor])
@@ -55,13 +54,13 @@ def all_reduce(
     bool tensors take their maximum, as in an `Accumulator`. If any rank fails, or the ranks
     disagree, all raise the same error, and no tensor or residual changes.
     """
-    named = _by_name(tensors)
+    named = {name: _local(tensor) for name, tensor in _by_name(tensors).items()}
     link = Link(group, named.values())
     with exclusive(link.group, "process group"), torch.no_grad():
         with link.guard():
             strategy = choose_strategy(strategy, link.size)
             _check(named, encoder)
-        if link.failed:
+        if link.error:
             link.agree()
         history = _histories.setdefault(encoder, _History())
         own = [(name, tensor.is_sparse) for name, tensor in named.items()]
@@ -69,8 +68,8 @@ def all_reduce(
         try:
             _reduce(link, named, encoder, order if strategy == "sharded" else None, average)
         except OrdersDiffer as differ:
-            sparse = {name for one in differ.orders for name, is_sparse in one if is_sparse}
-            order = [(name, name in sparse) for name, _ in differ.orders[0]]
+            sparse = {name for one in differ.args for name, is_sparse in one if is_sparse}
+            order = [(name, name in sparse) for name, _ in differ.args[0]]
             _reduce(link, named, encoder, order, average)
         history.orders = own, order
     return tensors
@@ -104,12 +103,7 @@ def _reduce(
         old = history.splits
         if moved := {n: old[n] for n in splits if n in old and old[n] != splits[n]}:
             sender = _move_residuals(encoder, moved, inputs)
-    reduction = Reduction(
-        link,
-        sender,
-        lambda: rules_for(encoder.rules, named, history.checked_globs),
-        average=average,
-    )
+    reduction = Reduction(link, sender, named, history.checked_globs, average=average)
     results, finite = reduction.reduce(inputs, shards), False
     with link.guard():
         results = {name: result.to(named[name].dtype) for name, result in results.items()}
@@ -155,6 +149,12 @@ def _by_name(tensors: object) -> dict[Any, Any]:
     return {str(number): tensor for number, tensor in enumerate(listed)}
 
 
+def _local(tensor: Any) -> Any:
+    """A replicated DTensor takes its result through this rank's copy."""
+    replicated = hasattr(tensor, "to_local") and all(p.is_replicate() for p in tensor.placements)
+    return tensor.to_local() if replicated else tensor
+
+
 def _check(named: Mapping[Any, Any], encoder: object) -> None:
     if not isinstance(encoder, gw.Encoder):
         raise gw.InputError(f"expected a gradwire.Encoder, not {type(encoder).__name__}")
@@ -165,6 +165,8 @@ def _check(named: Mapping[Any, Any], encoder: object) -> None:
             raise gw.InputError(f"expected a torch tensor, not {type(tensor).__name__}").at(name)
         if tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested:
             raise gw.InputError(f"a tensor of layout {tensor.layout} cannot be reduced").at(name)
+        if hasattr(tensor, "to_local"):
+            raise gw.InputError("the DTensor is not replicated: pass its .to_local()").at(name)
         steps = () if tensor.is_sparse else zip(tensor.shape, tensor.stride(), strict=True)
         if tensor.numel() and any(length > 1 and not stride for length, stride in steps):
             raise gw.InputError("an expanded tensor cannot take a result in place").at(name)

@@ -11,7 +11,7 @@ import gradwire as gw
 from .groups import Group, side_group
 from .hook import HookState, hook
 from .link import Link
-from .rank_state import check_scaler, require_count
+from .rank_state import require_count
 from .rules import Schedule
 
 
@@ -37,7 +37,6 @@ def compress_ddp(
     group, or else `group`, which must have the model's ranks and no other use during backward.
     """
     ddp = _unwrapped(model)
-    check_scaler(scaler)
     require_count("warmup_steps", warmup_steps, 0)
     if group is None:
         # The sender runs beside DDP's and SyncBatchNorm's own collectives. In one group, the ranks
@@ -50,7 +49,7 @@ def compress_ddp(
         codec,
         Link(group, ddp.parameters()),
         warmup_steps,
-        scaler,
+        scaler=scaler,
         strategy=strategy,
         seed=seed,
         on_device=on_device,

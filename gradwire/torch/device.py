@@ -131,7 +131,7 @@ class DeviceEncoder(Atomic, gw.Encoder):
     def _select(
         self, key: Key, tensor: Any, rules: Any, changes: _Changes, tied: dict[Hashable, _Selected]
     ) -> Any:
-        """What the host encodes in memory of `tensor`."""
+        """What the host encodes in place of `tensor`."""
         residual = self._on_device.get(key)
         dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         usable = dense and tensor.is_floating_point() and tensor.numel() > 0

@@ -25,7 +25,7 @@ from .floats import all_finite, working_dtype
 from .groups import Group
 from .link import Link
 from .outer import PortableSGD, settings_of, state_checksum
-from .rank_state import RankState, check_scaler, describe_tensors, require_count
+from .rank_state import RankState, describe_tensors, require_count
 from .reduction import Reduction
 from .rules import Schedule, short_name, uncompiled
 
@@ -63,20 +63,18 @@ class DiLoCo(RankState):
         _require_type("model", model, torch.nn.Module)
         _require_type("inner_optimizer", inner_optimizer, Optimizer)
         require_count("sync_every", sync_every, 1)
-        check_scaler(scaler)
         _require_rate("outer_lr", outer_lr)
         _require_rate("outer_momentum", outer_momentum, 1)
         _require_rate("weight_decay", weight_decay)
         if outer_optimizer is not None and not callable(outer_optimizer):
-            raise gw.InputError(
-                "outer_optimizer must be a function from parameters to an optimizer"
-            )
+            raise gw.InputError("outer_optimizer must be a function that makes an optimizer")
         # named_parameters gives a tied weight once.
         parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
         super().__init__(
             parameters,
             codec,
             Link(group, parameters.values()),
+            scaler=scaler,
             strategy=strategy,
             seed=seed,
             on_device=on_device,
@@ -85,7 +83,7 @@ class DiLoCo(RankState):
             threads=threads,
         )
         self.model, self.inner_optimizer, self.sync_every = model, inner_optimizer, int(sync_every)
-        self.weight_decay, self._scaler = weight_decay, scaler
+        self.weight_decay = weight_decay
         # float32 or wider, so that small outer steps are not lost to a narrow model's rounding.
         self._anchors = {
             key: one.detach().to(working_dtype(one.dtype), copy=True)
@@ -208,7 +206,7 @@ class DiLoCo(RankState):
         self._local_steps = state["local_steps"]
 
     def _shared_with_copies(self) -> Iterable[object]:
-        return *super()._shared_with_copies(), self.model, self.inner_optimizer, self._scaler
+        return *super()._shared_with_copies(), self.model, self.inner_optimizer
 
     def _shared_state(self) -> dict[str, Any]:
         """Facts about all that must be the same on every rank, for their weights to stay so."""
@@ -276,7 +274,7 @@ class DiLoCo(RankState):
         labels = {short_name(number): name for number, name in enumerate(wanted)}
         exact = gw.Encoder("lossless", error_feedback=False, threads=self._encoder.threads)
         sent = {key: buffers[name] for key, name in labels.items()}
-        means = Reduction(link, exact, labels=labels).reduce(sent, self._shards(sent))
+        means = Reduction(link, exact, sent, set(), labels=labels).reduce(sent, self._shards(sent))
         return {labels[key]: mean for key, mean in means.items()}
 
     def _outer_step(self, means: Mapping[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ succeeded on every rank.
 DDP reads the hook's annotations and refuses strings, so this module cannot postpone them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any
@@ -40,13 +40,12 @@ class HookState(RankState):
         codec: Schedule,
         link: Link,
         warmup_steps: int,
-        scaler: torch.amp.GradScaler | None,
         **options: Any,
     ) -> None:
         parameters, sparse = reduced_parameters(model)
         super().__init__(parameters, codec, link, **options)
         self.warmup_steps, self.skipped = warmup_steps, 0
-        self._scaler, self._model_group = scaler, model.process_group
+        self._model_group = model.process_group
         self._may_be_unused = bool(model.find_unused_parameters or model.static_graph)
         self._sparse = {key for key, name in self._labels.items() if name in sparse}
         self._groups = [
@@ -56,7 +55,7 @@ class HookState(RankState):
         self._pass: BackwardPass | None = None
         self._arrived: set[str] = set()
         self._steps_compared = False
-        self._check_set_up()
+        self._compare_ranks(check_codec=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """DDP does not give its hook to a copy of itself, so a copy of this only holds state."""
@@ -90,9 +89,6 @@ class HookState(RankState):
             # gradwire 0.1 misread complex buckets, so these residuals belong to no gradient.
             self._encoder.reset()
 
-    def _shared_with_copies(self) -> Iterable[object]:
-        return *super()._shared_with_copies(), self._scaler
-
     def _layout(self) -> dict[str, Any]:
         # Shards are cut from groups, so other groups would give the residuals other shapes.
         return super()._layout() | {"buckets": [keys for keys, shards in self._groups if shards]}
@@ -110,14 +106,15 @@ class HookState(RankState):
         found = {key: self._parameters[key].detach() for key in group}
         return {key: one if key in self._sparse else as_reals(one) for key, one in found.items()}
 
-    def _check_set_up(self) -> None:
-        self._link.begin(self._facts())
-        with self._link.guard():
-            reduction = self._reduction()
-            for group, shards in self._groups:
+    def _compare_ranks(self, check_codec: bool = False) -> None:
+        """An exchange outside any step, which `bytes_sent` leaves out."""
+        link, sent, reduction = self._link, self._link.sent, self._reduction()
+        link.begin(self._facts())
+        with link.guard():
+            for group, shards in self._groups if check_codec else ():
                 reduction.check_codec(self._as_sent(group), shards)
-        self._link.agree()
-        self._link.sent = 0
+        link.agree()
+        link.sent = sent
 
     @cached_property
     def _keys(self) -> dict[int, str]:
@@ -146,10 +143,8 @@ class HookState(RankState):
     def _warm_up(self, bucket: GradBucket, last: bool) -> Future[Tensor]:
         if not self._steps_compared:
             # Once after each start: a rank that is past its warm-up would never join the others.
-            sent = self._link.sent
-            self._link.begin(self._facts())
-            self._link.agree()
-            self._link.sent, self._steps_compared = sent, True
+            self._compare_ranks()
+            self._steps_compared = True
         buffer, ranks = bucket.buffer(), self._link.size
         held = buffer._values() if buffer.is_sparse else buffer
         # A ring all-reduce's traffic: torch does not say what it sent.

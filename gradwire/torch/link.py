@@ -50,7 +50,7 @@ class Link:
         self.begin(None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_group": None, "_error": None}
+        return self.__dict__ | {"_group": None, "error": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         duplicate = copy.copy(self)
@@ -67,44 +67,36 @@ class Link:
             )
         return group
 
-    @property
-    def failed(self) -> bool:
-        """Whether `guard` is holding back an error."""
-        return self._error is not None
-
     def begin(self, facts: Facts | None) -> None:
         """Starts a series of exchanges. `facts` is None if this rank fails before it has any."""
         self._facts, self._fingerprint = facts, fingerprint(facts or {})
         self._exchanges = 0
-        self._error: Exception | None = None
+        self.error: Exception | None = None
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Holds back an error from local work until the next `exchange` or `agree`."""
+        """Holds back an `error` from local work until the next `exchange` or `agree`."""
         try:
             yield
         except Exception as error:
-            self._error = self._error or error
-
-    def exchange(self, outgoing: Sequence[bytes]) -> list[memoryview]:
-        """Sends one message to each rank, this one included, and gives the one from each."""
-        return self._swap(outgoing)
+            self.error = self.error or error
 
     def gather(self, message: bytes) -> list[memoryview]:
-        return self._swap([message] * self.size)
+        return self.exchange([message] * self.size)
 
     def agree(self) -> None:
         """Returns only if no rank has failed, and all have the same facts."""
-        self._swap(None)
+        self.exchange(None)
 
-    def _swap(self, outgoing: Sequence[bytes] | None) -> list[memoryview]:
+    def exchange(self, outgoing: Sequence[bytes] | None) -> list[memoryview]:
+        """Sends any message for each rank, this one included, and gives the one from each."""
         group = self.group
         if group in _out_of_step:
             raise gw.GradwireError(
                 "an exchange on this process group was cut short, so its ranks are out of step: "
                 "make a new group, or restart from a checkpoint"
             )
-        error, self._error = self._error, None
+        error, self.error = self.error, None
         lengths = [len(message) for message in outgoing or [b""] * self.size]
         self._exchanges += 1
         _out_of_step.add(group)

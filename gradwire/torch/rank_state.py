@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from torch import Tensor
+from torch.amp import GradScaler
 
 import gradwire as gw
 
@@ -14,15 +15,10 @@ from .atomic import Atomic
 from .device import DeviceEncoder
 from .link import Link
 from .reduction import Reduction, choose_strategy
-from .rules import Schedule, rules_for, short_name, uncompiled
+from .rules import Schedule, short_name, uncompiled
 from .shards import Shards, shards_of
 
 _STATE_VERSION = 1
-
-
-def check_scaler(scaler: object) -> None:
-    if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise gw.InputError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -47,16 +43,19 @@ class RankState(Atomic):
         codec: Schedule,
         link: Link,
         *,
+        scaler: GradScaler | None,
         strategy: str,
         seed: int,
         on_device: bool | None,
         **options: Any,
     ) -> None:
         require_count("seed", seed, 0)
+        if scaler is not None and not hasattr(scaler, "get_scale"):
+            raise gw.InputError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
         if not parameters:
             raise gw.InputError("the model has no parameter that requires a gradient")
         self.strategy, self.steps = choose_strategy(strategy, link.size), 0
-        self._link = link
+        self._link, self._scaler = link, scaler
         self._labels = {short_name(number): name for number, name in enumerate(parameters)}
         self._parameters = {key: parameters[name] for key, name in self._labels.items()}
         self._descriptions = describe_tensors(parameters)
@@ -107,7 +106,7 @@ class RankState(Atomic):
 
     def _shared_with_copies(self) -> Iterable[object]:
         """The caller's objects, which a copy shares."""
-        return self._parameters.values()
+        return *self._parameters.values(), self._scaler
 
     def _facts(self) -> dict[str, Any]:
         return {
@@ -122,11 +121,9 @@ class RankState(Atomic):
         return shards_of(shapes, sparse, self._link.size) if self.strategy == "sharded" else None
 
     def _reduction(self, partial: bool = False) -> Reduction:
-        def rules() -> dict[str, gw.Rule]:
-            named = {self._labels[key]: one for key, one in self._parameters.items()}
-            return rules_for(self._encoder.rules, named, self._checked_globs)
-
-        return Reduction(self._link, self._encoder, rules, labels=self._labels, partial=partial)
+        return Reduction(
+            self._link, self._encoder, self._parameters, self._checked_globs, self._labels, partial
+        )
 
     def _layout(self) -> dict[str, Any]:
         """Everything that gives a residual its meaning."""

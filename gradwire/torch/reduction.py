@@ -10,15 +10,16 @@ Either way every rank computes its result from the same bytes, and no residual c
 `commit`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cached_property
 
 from torch import Tensor
 
 import gradwire as gw
 
 from .link import Link
+from .rules import rules_for
 from .shards import Shards, place, whole_pieces
 
 # Gathering sends (ranks - 1) messages and sharding under two, but sharding compresses twice and
@@ -37,22 +38,23 @@ def choose_strategy(strategy: str, ranks: int) -> str:
 class Reduction:
     """The exchanges of one step.
 
-    `rules` gives each tensor's rule, and is called at most once. `labels` gives the user's name
-    for each name on the wire. With `partial`, a rank may leave tensors out, which count as zeros.
+    Rules are matched against `originals`, by name on the wire, and `labels` gives the user's name
+    for each. With `partial`, a rank may leave tensors out, which count as zeros.
     """
 
     def __init__(
         self,
         link: Link,
         encoder: gw.Encoder,
-        rules: Callable[[], Mapping[str, gw.Rule]] | None = None,
-        *,
+        originals: Mapping[str, Tensor],
+        checked_globs: set[tuple[str, ...]],
         labels: Mapping[str, str] | None = None,
         partial: bool = False,
         average: bool = True,
     ) -> None:
-        self.link, self._encoder, self._rules = link, encoder, rules and cache(rules)
-        self._labels, self.partial, self._threads = labels or {}, partial, encoder.threads
+        self.link, self._encoder, self.partial = link, encoder, partial
+        self._originals, self._checked_globs = originals, checked_globs
+        self._labels = labels or {name: name for name in originals}
         self._weight = 1 / link.size if average else 1.0
         self._prepared: list[gw.Pending] = []
 
@@ -63,20 +65,8 @@ class Reduction:
 
         Without `shards` it gathers. The results cannot be trusted until `Link.agree` has returned.
         """
-        return self._sharded(tensors, shards, absent) if shards else self._gather(tensors, absent)
-
-    def check_codec(self, tensors: Mapping[str, Tensor], shards: Shards | None) -> None:
-        """Raises now what the codec would raise for any values, such as a `BudgetError`."""
-        for shard in shards or [whole_pieces({name: t.shape for name, t in tensors.items()})]:
-            names = {key: piece.name for key, piece in shard.items()}
-            like = {key: piece.of(tensors[piece.name]) for key, piece in shard.items()}
-            with self._user_names(names):
-                gw.check_codec(self._codec(like, names) or self._encoder.rules, like)
-
-    def commit(self) -> None:
-        self._encoder.commit(*self._prepared)
-
-    def _gather(self, tensors: Mapping[str, Tensor], absent: Collection[str]) -> dict[str, Tensor]:
+        if shards:
+            return self._sharded(tensors, shards, absent)
         link, message = self.link, b""
         names = {name: name for name in tensors}
         with link.guard():
@@ -86,6 +76,17 @@ class Reduction:
         with link.guard():
             return self._add(arrived, tensors, names, self._weight)
         return {}
+
+    def check_codec(self, tensors: Mapping[str, Tensor], shards: Shards | None) -> None:
+        """Raises now what the codec would raise for any values, such as a `BudgetError`."""
+        for shard in shards or [whole_pieces({name: t.shape for name, t in tensors.items()})]:
+            names = {key: piece.name for key, piece in shard.items()}
+            like = {key: piece.of(tensors[piece.name]) for key, piece in shard.items()}
+            with self._user_names(names):
+                gw.check_codec(self._codec(like, names), like)
+
+    def commit(self) -> None:
+        self._encoder.commit(*self._prepared)
 
     def _sharded(
         self, tensors: Mapping[str, Tensor], shards: Shards, absent: Collection[str]
@@ -127,11 +128,15 @@ class Reduction:
             self._prepared.append(self._encoder.prepare(parts, codec=codec))
         return self._prepared[-1].data
 
-    def _codec(self, keys: Iterable[str], names: Mapping[str, str]) -> gw.CodecLike | None:
+    @cached_property
+    def _rules(self) -> dict[str, gw.Rule]:
+        """Found on first use, under the link's guard, since a schedule may raise."""
+        named = {self._labels[key]: one for key, one in self._originals.items()}
+        return rules_for(self._encoder.rules, named, self._checked_globs)
+
+    def _codec(self, keys: Iterable[str], names: Mapping[str, str]) -> gw.CodecLike:
         """Rules are about the user's tensors, and the encoder sees only wire names and pieces."""
-        if not self._rules:
-            return None
-        found = {key: self._rules()[self._label(names[key])] for key in keys}
+        found = {key: self._rules[self._labels[names[key]]] for key in keys}
         first = next(iter(found.values()), None)
         if first and all(rule is first for rule in found.values()):
             # Under a function, all tensors would be read before the first is encoded.
@@ -147,8 +152,9 @@ class Reduction:
         exact: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
         # NaN must reach every rank's result, so that all of them skip the step.
+        threads = self._encoder.threads
         total = gw.Accumulator(
-            like, threads=self._threads, partial=self.partial, nonfinite="keep", on_device=True
+            like, threads=threads, partial=self.partial, nonfinite="keep", on_device=True
         )
         with self._user_names(names):
             # Weighting before adding keeps a mean of finite values finite.
@@ -162,9 +168,6 @@ class Reduction:
         sums: dict[str, Tensor] = total.sum(reset=True)
         return sums
 
-    def _label(self, name: str) -> str:
-        return self._labels.get(name, name)
-
     @contextmanager
     def _user_names(self, names: Mapping[str, str]) -> Iterator[None]:
         """Makes an error name the user's tensor, and not its piece on the wire."""
@@ -172,5 +175,5 @@ class Reduction:
             yield
         except gw.GradwireError as error:
             if isinstance(error.tensor, str) and error.tensor in names:
-                error.tensor = self._label(names[error.tensor])
+                error.tensor = self._labels[names[error.tensor]]
             raise

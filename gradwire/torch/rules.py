@@ -14,15 +14,13 @@ import gradwire as gw
 # What an `Encoder` takes: rules, or a function of the step that gives rules.
 Schedule: TypeAlias = "gw.CodecLike | Callable[[int], gw.CodecLike]"
 
-_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 # torch.compile keeps the module that it was given under this attribute.
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 
 
 def short_name(number: int) -> str:
     """A parameter's name on the wire. Real names can cost as much as a small tensor's values."""
-    high, low = divmod(number, len(_DIGITS))
-    return (short_name(high) if high else "") + _DIGITS[low]
+    return np.base_repr(number, 36).lower()
 
 
 def uncompiled(names: Collection[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_ranks import assert_replicas_identical, bits, on_ranks, summed, through_a_file
+from gloo_ranks import DEVICE, assert_replicas_identical, bits, on_ranks, summed, through_a_file
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -52,7 +52,7 @@ def assert_conserved(model, state, batches):
     residuals = state.residuals
     assert any(residual.any() for residual in residuals.values())
     for name, lost in owed.items():
-        held = summed(residuals.get(name, torch.zeros_like(lost))) / size
+        held = summed(residuals.get(name, torch.zeros_like(lost))).to(lost.device) / size
         assert_close(held, lost, atol=1e-6, rtol=1e-4)
 
 
@@ -199,7 +199,7 @@ def test_encoding_overlaps_the_backward_pass(rank, size):
 @pytest.mark.parametrize("codec", [TOPK, {"0.*": "lossless", "*": TOPK}], ids=str)
 @on_ranks(3)
 def test_loss_scaling_skips_together_and_keeps_residuals_unscaled(rank, size, strategy, codec):
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024, growth_interval=2)
     model, state = wrap(mlp(), codec, scaler=scaler, strategy=strategy)
     unscaled, reference = wrap(copy.deepcopy(model.module), codec, strategy=strategy)
     optimizers = [torch.optim.SGD(one.parameters(), 1) for one in (model, unscaled)]

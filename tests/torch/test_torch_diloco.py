@@ -2,7 +2,15 @@ import copy
 
 import pytest
 import torch
-from gloo_ranks import assert_replicas_identical, bits, from_all, on_ranks, summed, through_a_file
+from gloo_ranks import (
+    DEVICE,
+    assert_replicas_identical,
+    bits,
+    from_all,
+    on_ranks,
+    summed,
+    through_a_file,
+)
 from torch import nn
 from torch.testing import assert_close
 
@@ -123,7 +131,7 @@ def test_sparseloco_learns(rank, size, dtype):
 
 @on_ranks(2)
 def test_a_step_that_one_scaler_skips_still_counts(rank, size):
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE)
     diloco = make(scaler=scaler)
     for step, x in enumerate(torch.randn(2, 8, 160)):
         diloco.zero_grad()
