@@ -11,7 +11,6 @@ from functools import partial, wraps
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .sources import checksum
 
@@ -43,9 +42,9 @@ def _stop(error: Exception) -> NoReturn:
 
 def _needs_build(problem: str) -> ImportError:
     root = os.path.abspath(os.path.join(_SOURCES, "..", "..", ".."))
-    what = f'--editable "{root}"' if os.path.isdir(_SOURCES) else "--force-reinstall gradwire"
-    command = f"{sys.executable} -m pip install {what}"
-    return ImportError(f"gradwire's C extension {problem}; run: {command}")
+    command = f'run: {sys.executable} -m pip install --editable "{root}"'
+    remedy = command if os.path.isdir(_SOURCES) else "install gradwire again"
+    return ImportError(f"gradwire's C extension {problem}; {remedy}")
 
 
 try:
@@ -70,7 +69,7 @@ REFUSALS = {
 }
 
 # Stands for a buffer that a call does not use.
-NOTHING: NDArray[Any] = np.empty(0, np.uint8)
+NOTHING: np.ndarray[Any, np.dtype[Any]] = np.empty(0, np.uint8)
 
 _level = LEVELS[-1]
 

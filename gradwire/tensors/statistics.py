@@ -85,11 +85,6 @@ def moments(values: Array, centre: float = 0.0) -> Moments:
     return Moments(unit, total, magnitudes, squares, zeros)
 
 
-def energy_of(values: Array) -> float:
-    """The sum of squares of working values. It refuses nothing, and is finite only if they are."""
-    return native.energy(values)
-
-
 def norm(values: Array, p: float) -> float:
     """The p-norm, or the largest float64 if it is beyond that."""
     if p == math.inf:

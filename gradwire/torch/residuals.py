@@ -23,7 +23,7 @@ class Split(NamedTuple):
         for key, (piece, factor) in self.pieces.items():
             if (kept := residuals.get(key)) is not None:
                 dense = torch.as_tensor(kept.to_dense() if isinstance(kept, gw.Sparse) else kept)
-                place(dense.cpu() * factor, piece, self.shape, wholes)
+                place(dense * factor, piece, self.shape, wholes)
         return next(iter(wholes.values()), None)
 
 

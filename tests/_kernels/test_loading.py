@@ -63,4 +63,4 @@ def test_the_command_says_it_in_one_line(clone):
 def test_a_wheel_has_no_sources_to_compare(clone):
     shutil.rmtree(clone / "gradwire/_kernels/c")
     assert load(clone).returncode == 0
-    assert load(clone, MISSING).stderr.endswith("pip install --force-reinstall gradwire\n")
+    assert load(clone, MISSING).stderr.endswith("install gradwire again\n")

@@ -81,14 +81,12 @@ class Band:
         stored = float(matrix.dtype.type(min(max(step * self.unit, least), most)))
         step = stored / self.unit
         width = int(2 * self.scales.largest / step + 4).bit_length()
-        codes, row_z = (
-            np.empty(matrix.size, SYMBOL_TYPES[width]),
-            row_z * (min(step, 2.0**20) * price),
-        )
+        codes = np.empty(matrix.size, SYMBOL_TYPES[width])
+        priced: Array = row_z * (min(step, 2.0**20) * price)
         # A probe at about this step has measured all that is needed.
         known = self._probed if self._probed and abs(notch - self._probed[0]) < 0.3 else None
         sums = native.grid_quantize(
-            matrix, stored, self._trellis, row_z, self._column_z, cap, codes, not known
+            matrix, stored, self._trellis, priced, self._column_z, cap, codes, not known
         )
         if known:
             _, levels, error = known

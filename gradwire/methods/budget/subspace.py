@@ -7,7 +7,6 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import F32, F64, U8, Array
-from ...tensors.statistics import energy_of
 from ...threads import run_in_order
 
 # Directions weaker than this share of the strongest are mostly the rounding of rough products.
@@ -85,7 +84,7 @@ def _warm_start(wide: Array, warm: Array, energy: float, threads: int) -> Array 
     # Some of the signs stay, or lines that were empty last time would not be seen at all.
     long = _times(np.asarray(warm + _signs(rank, short) * (0.02 / short**0.5), F32), wide, threads)
     # A random basis would see rank / short of the energy.
-    return long if energy_of(long.ravel("K")) > 0.02 * energy * rank / short else None
+    return long if native.energy(long.ravel("K")) > 0.02 * energy * rank / short else None
 
 
 def _cold_start(wide: Array, rank: int, passes: int) -> Array:

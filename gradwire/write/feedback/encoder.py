@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernels import ieee
+from ..._kernels import ieee, native
 from ...errors import InputError
 from ...methods.entries import Entries
 from ...methods.plan import MethodState
@@ -23,7 +23,6 @@ from ...methods.schedules import is_schedule
 from ...tensors.arrays import Source
 from ...tensors.dtypes import narrow, widen
 from ...tensors.sparse import Sparse
-from ...tensors.statistics import energy_of
 from ...tensors.structure import Key, unpack
 from ...threads import thread_count
 from ..message import MessageWriter, checked_seed, keeps_nonfinite
@@ -286,7 +285,7 @@ class Encoder:
             x, energy = add_residual(source, residual, self.decay, state.spares.pop(key, None))
         else:
             x = Entries(widen(source.values), source.positions)
-            energy = energy_of(x.values)
+            energy = native.energy(x.values)
         inputs[key], sent = (x, energy), x
         if feedback and first_name != key:
             # Tied names send the same values, the first's. Each keeps what it has not sent.

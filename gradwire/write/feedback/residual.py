@@ -13,7 +13,6 @@ from ...format.segment import Segment
 from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
-from ...tensors.statistics import energy_of
 from ...tensors.structure import Key
 from ..planning import Job
 
@@ -112,7 +111,7 @@ def subtract_sent(
         if len(negated) == len(segments) and energy < _UNSATURATED:
             out = x.values if context.feedback else x.values.copy()
             builder = TensorBuilder(header, out, threads=context.threads, onto=True)
-            return energy_of(builder.build(negated))
+            return native.energy(builder.build(negated))
     decoded = build_dense(header, segments, threads=context.threads)
     decoded = widen(decoded if x.positions is None else decoded[x.positions])
     out = x.values if context.feedback else decoded
