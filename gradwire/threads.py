@@ -28,7 +28,7 @@ def thread_count(threads: int | None) -> int:
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, _DEFAULT_MOST)
-    if not isinstance(threads, Integral) or threads < 1:
+    if not isinstance(threads, (int, Integral)) or threads < 1:
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
     return int(threads)
 

@@ -16,6 +16,11 @@ def use_level(level: int, /) -> None: ...
 def blank(size: int, /) -> bytes: ...
 def call_exactly(function: Callable[[], _T], /) -> _T: ...
 
+# api/address.h
+
+def address(data: _Buffer) -> int:
+    """Where a contiguous array lies. NumPy takes ten times as long to say."""
+
 # api/affine.h
 
 def affine_quantize(

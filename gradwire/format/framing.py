@@ -16,13 +16,13 @@ def tensor_record(
     header: Header, number: int, name: bytes, first: EncodedSegment | None = None, last: bool = True
 ) -> Unlinked:
     """A tensor's header, with its first segment if it has any."""
-    parts = (first.marked_last() if last else first.parts) if first else []
-    return seal(records.TENSOR, [header.write(number, name), *parts])
+    return seal(
+        records.TENSOR, [header.write(number, name), *(first.finished(last) if first else ())]
+    )
 
 
 def segment_record(number: int, segment: EncodedSegment, last: bool) -> Unlinked:
-    parts = segment.marked_last() if last else segment.parts
-    return seal(records.SEGMENT, [varint(number), *parts])
+    return seal(records.SEGMENT, [varint(number), *segment.finished(last)])
 
 
 def stored_size(header: Header, number: int, key: Key, segments: list[EncodedSegment]) -> int:

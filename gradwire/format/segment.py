@@ -1,6 +1,6 @@
 """A segment: positions and a value block for one range of one layer."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..tensors.dtypes import UNSIGNED, Buffer, DType
 from .header import ADD, KIND_NAMES, REPLACE, Header
@@ -14,7 +14,8 @@ from .wire.refusals import refuse
 _LAYER, _UNASSIGNED, _WHOLE, _LAST = 0x0F, 0x30, 0x40, 0x80
 
 
-class Segment(NamedTuple):
+@dataclass(slots=True)
+class Segment:
     """`positions` is None where they are dense."""
 
     layer: int
@@ -29,7 +30,8 @@ class Segment(NamedTuple):
     sizes: tuple[int, int] = (0, 0)
 
 
-class EncodedSegment(NamedTuple):
+@dataclass(slots=True)
+class EncodedSegment:
     """A segment and its bytes, not yet marked as the last or not."""
 
     segment: Segment
@@ -39,20 +41,20 @@ class EncodedSegment(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.parts))
 
-    def marked_last(self) -> list[Buffer]:
-        first = self.parts[0]
-        return [bytes((first[0] | _LAST,)) + first[1:], *self.parts[1:]]
+    def finished(self, last: bool) -> list[Buffer]:
+        first, *rest = self.parts
+        return [bytes((first[0] | _LAST,)) + first[1:], *rest] if last else self.parts
 
 
 def write_segment(
     segment: Segment, size: int, coder: str, index: list[Buffer] | None = None
 ) -> EncodedSegment:
     """For a tensor of `size` values. `index` is the positions' bytes, if they are at hand."""
-    layer, start, span, positions, block = segment[:5]
+    span, positions, block = segment.span, segment.positions, segment.block
     whole = span == size
-    fields = bytes((layer | _WHOLE * whole, positions.id if positions else DENSE, block.id))
+    fields = bytes((segment.layer | _WHOLE * whole, positions.id if positions else DENSE, block.id))
     if not whole:
-        fields += varint(start) + varint(span)
+        fields += varint(segment.start) + varint(span)
     if not positions:
         return EncodedSegment(segment, [fields, *block.write(coder)])
     fields += varint(block.count)

@@ -77,7 +77,7 @@ class LowRank(Layered):
         ]
         # Only values near the ends of the working type's range leave no scale for the factors.
         plan = prepared.plan([segments], sparse=False) if segments else prepared.exact()
-        return plan._replace(state=WarmStart(subspace.basis, warm.forecast))
+        return Plan(plan.header, plan.segments, WarmStart(subspace.basis, warm.forecast))
 
 
 def _strongest_lines(matrix: Array, unit: float, count: int) -> Array:

@@ -1,6 +1,7 @@
 """What a method decides for a tensor, as plain data. `segments.encode_segment` makes its bytes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..format.header import Header
@@ -30,7 +31,8 @@ class NoRounding(NamedTuple):
         return RawBlock(values, self.shrink)
 
 
-class SegmentPlan(NamedTuple):
+@dataclass(slots=True)
+class SegmentPlan:
     """The `values` of a range of a layer, which start at `offset` among all the layer's values.
 
     `positions` are None for every position of the range; with `skip_zeros`, for those whose value
@@ -61,7 +63,8 @@ class MethodState(Protocol):
         """Finite floats and arrays of them, under names that every later release must accept."""
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     header: Header
     segments: Layer
     state: MethodState | None = None

@@ -61,8 +61,8 @@ def encode_segment(plan: SegmentPlan | EncodedSegment, context: Context) -> Enco
     """Rounds and entropy-codes. Segments are independent, so any thread may take one."""
     if isinstance(plan, EncodedSegment):
         return plan
-    layer, start, span, positions, values, offset, rounding, skip_zeros = plan
-    if skip_zeros:
+    start, span, positions, values = plan.start, plan.span, plan.positions, plan.values
+    if plan.skip_zeros:
         places = np.flatnonzero(nonzero_bits(values))
         positions, values = places + start, values[places]
     where: Positions | None
@@ -71,7 +71,9 @@ def encode_segment(plan: SegmentPlan | EncodedSegment, context: Context) -> Enco
         if isinstance(positions, np.ndarray)
         else (positions, None)
     )
-    segment = Segment(layer, start, span, where, rounding.round(values, offset, context))
+    segment = Segment(
+        plan.layer, start, span, where, plan.rounding.round(values, plan.offset, context)
+    )
     return write_segment(segment, context.size, context.coder, index)
 
 

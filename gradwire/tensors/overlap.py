@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._kernels import native
 from .dtypes import U8, Array
 from .structure import Key
 
@@ -26,6 +27,10 @@ class Extent(NamedTuple):
         return self.device == other.device and self.start < other.stop and other.start < self.stop
 
 
+def address_of(array: Array) -> int:
+    return native.address(array) if array.flags.c_contiguous else array.ctypes.data
+
+
 def _strides(tensor: Any) -> tuple[int, ...]:
     if isinstance(tensor, np.ndarray):
         return tensor.strides
@@ -34,7 +39,7 @@ def _strides(tensor: Any) -> tuple[int, ...]:
 
 def extent_of(tensor: Any) -> Extent:
     if isinstance(tensor, np.ndarray):
-        device, origin, contiguous = "", tensor.ctypes.data, tensor.flags.c_contiguous
+        device, origin, contiguous = "", address_of(tensor), tensor.flags.c_contiguous
     else:
         device = "" if tensor.is_cpu else str(tensor.device)
         origin, contiguous = tensor.data_ptr(), tensor.is_contiguous()
@@ -71,7 +76,7 @@ def overlaps_itself(tensor: Any) -> bool:
 def all_apart(tensors: Iterable[Any]) -> bool:
     """The usual case, quickly: whether contiguous tensors on the host have no byte in common."""
     places = sorted(
-        (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr(), x.nbytes) for x in tensors
+        (address_of(x) if isinstance(x, np.ndarray) else x.data_ptr(), x.nbytes) for x in tensors
     )
     return all(start + size <= following for (start, size), (following, _) in pairwise(places))
 

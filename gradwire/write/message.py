@@ -145,10 +145,9 @@ class MessageWriter:
         # A list has no names, and `[x] * n` is a way to draw n times.
         if self._structure == MAPPING and source.dtype.is_float and not codec.is_exact:
             first_name = ties.first_name(key, tensor, source, base, codec)
-        context = Context(
-            *(key, first_name, number, source.dtype, source.shape, source.size),
-            *(codec.index, codec.coder, self._keep_nonfinite, self._threads, self._seed, count(1)),
-        )
+        form = key, first_name, number, source.dtype, source.shape, source.size
+        options = codec.index, codec.coder, self._keep_nonfinite, self._threads, self._seed
+        context = Context._make(form + options + (count(1), False, False))
         return Job(rule, context, source, base)
 
     def _framing(self, tensors: int) -> int:

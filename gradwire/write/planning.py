@@ -30,15 +30,16 @@ class Job(NamedTuple):
 
 
 def plan_alone(job: Job) -> Plan:
-    codec, context = job.rule.codec, job.context
+    rule, context, source, base, with_residual, state = job
+    codec = rule.codec
     if codec.is_exact or not context.dtype.is_float:
         plain = (
             codec.is_exact
             and isinstance(codec.quantizer, Quantizer)
             and not codec.quantizer.shrinks
         )
-        return plan_exact(context, job.source, job.base, not plain)
-    prepared = Prepared(*job[1:])
+        return plan_exact(context, source, base, not plain)
+    prepared = Prepared(context, source, base, with_residual, state)
     if isinstance(codec.quantizer, Layered):
         return codec.quantizer.plan([prepared], 0)[0]
     return plan_stages(codec, prepared)
@@ -80,7 +81,7 @@ def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> dict[int,
                 found[prepared] = plan
                 common = method.safest(found) if len(found) > 1 else None
                 for one, own in found.items():
-                    chosen = common._replace(state=own.state) if common else own
+                    chosen = Plan(common.header, common.segments, own.state) if common else own
                     planned |= {context.number: chosen for context in (one.context, *one.tied)}
     return planned
 

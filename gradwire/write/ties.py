@@ -13,6 +13,7 @@ from ..methods.stage import Codec
 from ..tensors.arrays import Source
 from ..tensors.dtypes import U8, Array
 from ..tensors.frameworks import is_torch
+from ..tensors.overlap import address_of
 from ..tensors.sparse import Sparse
 from ..tensors.structure import Key
 
@@ -65,7 +66,7 @@ def _parts(tensor: Any) -> tuple[Any, ...]:
 def _address(array: Any) -> Hashable:
     """Equal for two live arrays of one dtype only if they are the same view of the same memory."""
     if isinstance(array, np.ndarray):
-        return "cpu", array.ctypes.data, array.shape, array.strides, array.dtype.isnative
+        return "cpu", address_of(array), array.shape, array.strides, array.dtype.isnative
     if is_torch(array) and not array.is_neg():
         # Other layouts, and subclasses that wrap other tensors, have no memory of their own.
         with suppress(RuntimeError):

@@ -94,7 +94,7 @@ INLINE sword R(copy)(const real *restrict x, size_t n, real *restrict out, sword
 
 /* Gives the largest key. The next tile is fetched in step with the work, so that the two overlap.
  */
-static sword R(dct_tile)(const real *x, size_t columns, size_t n, const real *c, real *out) {
+NOT_INLINE sword R(dct_tile)(const real *x, size_t columns, size_t n, const real *c, real *out) {
     enum { LANES = VECTOR_BYTES / sizeof(real) };
     _Alignas(64) real down[SIDE * SIDE], across[SIDE * SIDE];
     const size_t row_bytes = n * sizeof(real);

@@ -18,6 +18,8 @@
 #include "simd/level.h"
 
 #define INLINE static inline __attribute__((always_inline))
+/* For a hot function whose loops compile worse inside their caller. */
+#define NOT_INLINE static __attribute__((noinline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define REQUIRE(condition)                                                                         \
     do {                                                                                           \

@@ -68,7 +68,7 @@ INLINE float R(scan_row)(const real *restrict x, size_t columns, real factor,
 
 /* Each row or column is measured against the other side's scales, so that a few strong rows do not
  * drown what the rest say of the columns. `sums` ends as the column scales. */
-static float R(margins)(const real *x, size_t rows, size_t columns, real factor, float *row_scales,
+NOT_INLINE float R(margins)(const real *x, size_t rows, size_t columns, real factor, float *row_scales,
                         float *sums, float *weights) {
     int32_t top = 0;
     for (size_t i = 0; i < columns; i++) weights[i] = 1;

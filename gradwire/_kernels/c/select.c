@@ -255,7 +255,7 @@ INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict m
 
 /* Keeps the k largest of an h by w tile. Their places are offsets within the tile.
  * Inlined, its loops would be short of registers. */
-__attribute__((noinline)) static size_t R(largest_of_tile)(const real *x, size_t columns, size_t h,
+NOT_INLINE size_t R(largest_of_tile)(const real *x, size_t columns, size_t h,
                                                            size_t w, size_t k, uintptr_t next,
                                                            real *copy, uint32_t *offsets,
                                                            uint64_t *places, real *kept) {

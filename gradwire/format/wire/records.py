@@ -69,7 +69,7 @@ def read_preamble(data: Buffer) -> Preamble:
         raise truncated(len(head))
     if head[5] >= len(STRUCTURES):
         raise unassigned("structure", "structure", head[5], head[4], 5)
-    return Preamble(head[4], head[5])
+    return Preamble._make(head[4:])
 
 
 def truncated(offset: int) -> DecodeError:

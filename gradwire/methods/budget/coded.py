@@ -31,9 +31,12 @@ class Coded:
 
     def shrink(self) -> None:
         """Leaves only the bytes of large segments, so that memory follows the message's size."""
-        for place, (segment, parts) in enumerate(self.segments):
-            if segment.block.count >= _DROP_FROM and not self.prepared.context.needs_reconstruction:
-                data = b"".join(parts)
+        for place, one in enumerate(self.segments):
+            if (
+                one.segment.block.count >= _DROP_FROM
+                and not self.prepared.context.needs_reconstruction
+            ):
+                data = b"".join(one.parts)
                 read = read_segment(Cursor(memoryview(data), 0, DEFAULT_LIMITS), self.header)
                 self.segments[place] = EncodedSegment(read, [data[:1], memoryview(data)[1:]])
 

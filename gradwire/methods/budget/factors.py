@@ -91,6 +91,6 @@ def factor_segments(
 
 def subtract_factors(factors: Factors, values: Array, out: Array, threads: int) -> None:
     """What a low-rank layer leaves of `values`, which may be `out`."""
-    for block, (segment, _) in factors:
-        part = slice(segment.start, segment.start + segment.span)
+    for block, encoded in factors:
+        part = slice(encoded.segment.start, encoded.segment.start + block.count)
         block.subtract_from(values[part], out[part], threads)

@@ -47,7 +47,8 @@ class EvenLevels(NamedTuple):
             finite(native.two_levels(values, group, stochastic, key, bool(cover), tables, codes))
             return TableBlock(count, group, 2, tables, codes)
         scales, zeros = np.empty(groups, values.dtype), np.empty(groups, UNSIGNED[values.itemsize])
-        rule = (symmetric, stochastic, key, bool(cover), *(cover or (0.0, 0.0)))
+        low, high = cover or (0.0, 0.0)
+        rule = symmetric, stochastic, key, cover is not None, low, high
         finite(native.affine_quantize(values, group, levels, *rule, scales, zeros, codes))
         return AffineBlock(count, group, scales, zeros, codes, (levels - 1).bit_length())
 

@@ -1,6 +1,7 @@
 """One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ def subtract_sent(
     # Low-rank layers come off one after the other, which spares building their sum in memory.
     # That gives what the decoder will, unless it narrows or saturates the sum.
     if segments and segments[0].block.is_factored and not header.dtype.is_narrow:
-        negated = [one._replace(block=block) for one in segments if (block := one.block.negated())]
+        negated = [replace(one, block=block) for one in segments if (block := one.block.negated())]
         if len(negated) == len(segments) and energy < _UNSATURATED:
             out = x.values if context.feedback else x.values.copy()
             builder = TensorBuilder(header, out, threads=context.threads, onto=True)
