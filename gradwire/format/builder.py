@@ -92,7 +92,8 @@ class TensorBuilder:
                 self._finish_sum()
             self._layer = segment.layer
         undefined = self._filled
-        self._filled = max(undefined, segment.start + segment.span)
+        if (end := segment.start + segment.span) > undefined:
+            self._filled = end
         if self._pipeline and segment.block.count >= _THREAD_FROM and segment.span < self._out.size:
             self._pipeline.start(partial(self._write, segment, undefined))
             if self._pipeline.full():

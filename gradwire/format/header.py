@@ -64,7 +64,7 @@ def read_header(cursor: Cursor) -> Header:
     if rank > limits.max_rank:
         raise limits.exceeded("max_rank", rank)
     shape = tuple([cursor.varint("dimension") for _ in range(rank)])
-    if (math.prod(filter(None, shape)) * dtype.size) >> 63:
+    if ((math.prod(shape) or math.prod(filter(None, shape))) * dtype.size) >> 63:
         raise refuse("shape-size", f"a tensor of shape {shape} is too large for any machine")
     flags = cursor.u8("tensor flags")
     if flags & _UNASSIGNED:

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from ..._kernels import native
@@ -46,6 +47,11 @@ class Preamble(NamedTuple):
 
     def write(self) -> bytes:
         return MAGIC + bytes(self)
+
+
+@cache
+def first_link(preamble: Preamble) -> int:
+    return crc32c(preamble.write(), 0)
 
 
 def known_preambles() -> list[Preamble]:
@@ -147,7 +153,7 @@ class ChainReader:
 
     def __init__(self, preamble: Preamble, limits: Limits) -> None:
         self._limits = limits
-        self._link = crc32c(preamble.write(), 0)
+        self._link = first_link(preamble)
         self._fields = 0
         self.offset = PREAMBLE_BYTES
 

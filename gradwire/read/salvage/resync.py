@@ -70,7 +70,7 @@ class Resync:
         self.end_link_lost = False
         self._data, self._size = data, len(data)
         self._spare = _SPARE_PASSES * len(data)
-        self._first_links = {crc32c(one.write(), 0): one for one in records.known_preambles()}
+        self._first_links = {records.first_link(one): one for one in records.known_preambles()}
         versions = bytes({one.version for one in self._first_links.values()})
         starts = re.finditer(b"%b[%b]" % (re.escape(records.MAGIC), re.escape(versions)), data)
         self._preambles = [match.start() for match in starts]
