@@ -118,7 +118,7 @@ def test_torch_tensors_give_the_same_bytes_and_are_not_changed(codec, torch):
         "leaf": torch.tensor(x, requires_grad=True),
         "inner": torch.tensor(x, requires_grad=True) * 1,
     }
-    plain = gw.encode(dict.fromkeys(tensors, x), codec, seed=1)
+    plain = gw.encode({name: x.copy() for name in tensors}, codec, seed=1)
     assert gw.encode(tensors, codec, seed=1) == gw.encode(tensors, codec, seed=1) == plain
     encoder = gw.Encoder(codec)
     for _ in range(3):
