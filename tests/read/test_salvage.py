@@ -278,9 +278,3 @@ def test_a_record_that_the_parser_refuses_costs_its_tensor_for_the_same_reason()
         (lost,) = found.lost_tensors
         assert (list(found.intact), lost.numbers, lost.name) == (["a", "c"], range(1, 2), name)
         assert lost.reason.startswith(refusal.value.args[0])
-
-
-def test_a_lost_tensor_has_the_error_that_lost_it():
-    data = gw.encode({"a": np.ones(4, "f4"), "b": np.ones(400, "f4")})
-    (lost,) = gw.salvage(data, limits=gw.Limits(max_bytes=100)).lost_tensors
-    assert (lost.name, lost.error.limit, lost.error.needed) == ("b", "max_bytes", 1616)

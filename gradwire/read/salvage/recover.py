@@ -4,6 +4,7 @@
 costs only its tensor, and each gap between records is noted, to tell which values it could reach.
 """
 
+import copy
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -191,10 +192,9 @@ class _Salvager:
         """Gives up on the latest tensor."""
         key = self._tensor.key if self._tensor else self._parser.key
         name = key if isinstance(key, str) else None
-        numbers, error = (
-            range(self._number, self._number + 1),
-            None if isinstance(cause, str) else cause,
-        )
+        # A copy has no traceback, which would keep the message and the decoded values alive.
+        error = None if isinstance(cause, str) else copy.copy(cause)
+        numbers = range(self._number, self._number + 1)
         self._lost.append(LostTensors(numbers, name, str(cause), error))
         self._parser.skip_to(self._number + 1)
         self._tensor = None
