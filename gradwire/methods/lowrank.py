@@ -72,9 +72,8 @@ class LowRank(Layered):
         held = float(strengths @ strengths)
         missed = min(max(energy - held, energy * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE)
         step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
-        segments = [
-            one for _, one in factor_segments(subspace, strengths.size, step, unit, context)
-        ]
+        factors = factor_segments(subspace, strengths.size, step, unit, context) if held else []
+        segments = [segment for _, segment in factors]
         # Only values near the ends of the working type's range leave no scale for the factors.
         plan = prepared.plan([segments], sparse=False) if segments else prepared.exact()
         return Plan(plan.header, plan.segments, WarmStart(subspace.basis, warm.forecast))
