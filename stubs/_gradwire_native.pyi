@@ -340,13 +340,15 @@ def rans_plan(
     column_classes: _Buffer,
     tables: int,
     floor: int,
+    useless: int,
     tokens: _Buffer,
     frequencies: NDArray[np.uint16],
     resolutions: _Buffer,
     scratch: NDArray[np.uint32],
 ) -> RansModel:
     """Chooses how symbols become tokens, and fits tables to those. `decaying` says that small
-    symbols are the common ones."""
+    symbols are the common ones. It may stop once it knows that the bits reach `useless`, unless
+    that is 0. /"""
 
 def rans_plan_scratch(tables: int) -> int: ...
 def rans_side(
@@ -515,6 +517,68 @@ def blend(
     out: NDArray[np.float32 | np.float64],
 ) -> float:
     """out = factor * x + y, where `out` may be x or y. Gives the sum of squares of `out`."""
+
+# api/streams.h
+
+CODER_NONE: int
+CODER_RICE: int
+CODER_RANS: int
+CODER_SMALLEST: int
+FIND_WIDTH: int
+
+class StreamParts(NamedTuple):
+    head: int
+    tail: int
+    verbatim: bool
+
+def write_stream(
+    symbols: _Buffer,
+    coder: int,
+    width: int,
+    decaying: bool,
+    prefer_speed: bool,
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    tables: int,
+    floor: int,
+    scratch: NDArray[np.uint32],
+    out: _Buffer,
+) -> StreamParts:
+    """`decaying` says that small symbols are the common ones, and `prefer_speed` that the stream's
+    size matters less than usual. A stream with no column classes has no contexts."""
+
+def write_streams(
+    symbols: _Buffer,
+    ends: NDArray[np.uint64 | np.int64],
+    coder: int,
+    width: int,
+    decaying: bool,
+    prefer_speed: bool,
+    row_classes: _Buffer,
+    row_ends: NDArray[np.uint64 | np.int64],
+    column_classes: _Buffer,
+    column_ends: NDArray[np.uint64 | np.int64],
+    tables: _Buffer,
+    floors: _Buffer,
+    scratch: NDArray[np.uint32],
+    out: _Buffer,
+    out_ends: NDArray[np.uint64 | np.int64],
+) -> int:
+    """The same for each stream of a batch, one after the other in `out`. The six arrays of contexts
+    are empty if no stream has any. Gives how many bytes it wrote."""
+
+def write_stream_scratch(count: int, tables: int) -> int:
+    """For streams of up to `count` symbols and `tables` tables."""
+
+def write_streams_bound(
+    coder: int,
+    streams: int,
+    tables: int,
+    count: int,
+    item: int,
+    classes: int,
+) -> int:
+    """The size that `out` needs, for these totals over all streams."""
 
 # api/sums.h
 

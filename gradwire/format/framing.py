@@ -1,36 +1,47 @@
 """Putting tensors' segments into records, and records into a message."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensors.dtypes import Buffer
 from ..tensors.structure import Key
 from .header import Header
-from .segment import EncodedSegment
+from .segment import EncodedSegment, as_last
 from .wire import records
 from .wire.fields import varint
 from .wire.records import ChainWriter, Preamble, Unlinked, seal
 
 
 def tensor_record(
-    header: Header, number: int, name: bytes, first: EncodedSegment | None = None, last: bool = True
+    header: Header,
+    number: int,
+    name: bytes,
+    first: EncodedSegment | bytes | None = None,
+    last: bool = True,
 ) -> Unlinked:
     """A tensor's header, with its first segment if it has any."""
-    return seal(
-        records.TENSOR, [header.write(number, name), *(first.finished(last) if first else ())]
-    )
+    parts = _finished(first, last) if first else ()
+    return seal(records.TENSOR, [header.write(number, name), *parts])
 
 
-def segment_record(number: int, segment: EncodedSegment, last: bool) -> Unlinked:
-    return seal(records.SEGMENT, [varint(number), *segment.finished(last)])
+def segment_record(number: int, segment: EncodedSegment | bytes, last: bool) -> Unlinked:
+    return seal(records.SEGMENT, [varint(number), *_finished(segment, last)])
 
 
-def stored_size(header: Header, number: int, key: Key, segments: list[EncodedSegment]) -> int:
+def _finished(segment: EncodedSegment | bytes, last: bool) -> list[Buffer]:
+    if isinstance(segment, bytes):
+        return [as_last(segment) if last else segment]
+    return segment.finished(last)
+
+
+def stored_size(
+    header: Header, number: int, key: Key, segments: Sequence[EncodedSegment | bytes]
+) -> int:
     """The bytes of a tensor's records."""
     further = max(len(segments) - 1, 0) * (records.HEADER_BYTES + len(varint(number)))
     name = key.encode() if isinstance(key, str) else b""
-    bodies = len(header.write(number, name)) + sum(segment.size for segment in segments)
-    return records.HEADER_BYTES + further + bodies
+    sizes = (len(one) if isinstance(one, bytes) else one.size for one in segments)
+    return records.HEADER_BYTES + further + len(header.write(number, name)) + sum(sizes)
 
 
 def start_message(

@@ -42,8 +42,12 @@ class EncodedSegment:
         return sum(map(len, self.parts))
 
     def finished(self, last: bool) -> list[Buffer]:
-        first, *rest = self.parts
-        return [bytes((first[0] | _LAST,)) + first[1:], *rest] if last else self.parts
+        return [as_last(bytes(self.parts[0])), *self.parts[1:]] if last else self.parts
+
+
+def as_last(start: bytes) -> bytes:
+    """The start of a segment, marked as its tensor's last."""
+    return bytes((start[0] | _LAST,)) + start[1:]
 
 
 def write_segment(

@@ -49,8 +49,23 @@ class SegmentPlan:
     skip_zeros: bool = False
 
 
-# A method that must know sizes before it chooses has encoded its segments already.
-Layer = Sequence[SegmentPlan | EncodedSegment]
+# A method that must know sizes before it chooses, or that codes many tensors at once, has encoded
+# its segments already. Plain bytes are a whole segment, from its head on, not marked as the last.
+Layer = Sequence[SegmentPlan | EncodedSegment | bytes]
+
+
+class Remainder(NamedTuple):
+    """What a plan leaves of a tensor's entries: each less what a decoder will get for it, in the
+    working type, and the sum of the squares of that.
+
+    An `Encoder` needs it if `context.needs_reconstruction`, and otherwise decodes the segments to
+    find it. Only with `context.feedback` does it read `values`, and keep them as its residual. Only
+    then may they be the entries' own array, overwritten: without it, that is the caller's. They may
+    be a part of one array for many tensors, but nothing else may go on using them.
+    """
+
+    values: Array
+    energy: float
 
 
 class MethodState(Protocol):
@@ -68,3 +83,4 @@ class Plan:
     header: Header
     segments: Layer
     state: MethodState | None = None
+    remainder: Remainder | None = None

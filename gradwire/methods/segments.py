@@ -57,10 +57,11 @@ def cut(
     return plans
 
 
-def encode_segment(plan: SegmentPlan | EncodedSegment, context: Context) -> EncodedSegment:
+def encode_segment(plan: SegmentPlan | EncodedSegment | bytes, context: Context) -> EncodedSegment:
     """Rounds and entropy-codes. Segments are independent, so any thread may take one."""
     if isinstance(plan, EncodedSegment):
         return plan
+    assert isinstance(plan, SegmentPlan), "bytes are written already"
     start, span, positions, values = plan.start, plan.span, plan.positions, plan.values
     if plan.skip_zeros:
         places = np.flatnonzero(nonzero_bits(values))

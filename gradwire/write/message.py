@@ -11,12 +11,12 @@ from .._kernels import ieee
 from ..errors import GradwireError, InputError
 from ..format.base import Base
 from ..format.framing import segment_record, start_message, tensor_record
-from ..format.segment import Segment
+from ..format.segment import EncodedSegment, Segment
 from ..format.wire.fields import varint
 from ..format.wire.metadata import pack_metadata
 from ..format.wire.records import HEADER_BYTES, Preamble, Unlinked, version_to_write
 from ..methods.context import Context
-from ..methods.plan import Plan
+from ..methods.plan import Plan, SegmentPlan
 from ..methods.rules import Rules
 from ..methods.segments import encode_segment
 from ..tensors.dtypes import Buffer
@@ -27,7 +27,7 @@ from .planning import Job, plan_alone, plan_together, read_all
 from .ties import Ties
 
 # A record that lacks only its place in the message, and the segment that it holds.
-Record = tuple[Unlinked, Segment | None]
+Record = tuple[Unlinked, Segment | bytes | None]
 
 
 def _is_integer(value: object) -> bool:
@@ -109,7 +109,7 @@ class MessageWriter:
         except GradwireError as error:
             raise error.at(context.name) from error.__cause__
 
-    def add(self, records: Iterable[Record], keep: bool = False) -> list[Segment]:
+    def add(self, records: Iterable[Record], keep: bool = False) -> list[Segment | bytes]:
         """Writes one tensor. With `keep` it gives the segments, which otherwise go as they pass."""
         kept = []
         for record, segment in records:
@@ -159,9 +159,10 @@ class MessageWriter:
 def _record(context: Context, plan: Plan, place: int) -> Record:
     """The tensor's record at this place: its first holds the header too."""
     last = place >= len(plan.segments) - 1
-    encoded = encode_segment(plan.segments[place], context) if plan.segments else None
+    segment = plan.segments[place] if plan.segments else None
+    encoded = encode_segment(segment, context) if isinstance(segment, SegmentPlan) else segment
+    kept = encoded.segment if isinstance(encoded, EncodedSegment) else encoded
     if encoded and place:
-        return segment_record(context.number, encoded, last), encoded.segment
+        return segment_record(context.number, encoded, last), kept
     name = context.name.encode() if isinstance(context.name, str) else b""
-    record = tensor_record(plan.header, context.number, name, encoded, last)
-    return record, encoded.segment if encoded else None
+    return tensor_record(plan.header, context.number, name, encoded, last), kept

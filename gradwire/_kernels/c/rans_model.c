@@ -9,6 +9,11 @@ enum { LONG = 1 << 15 };
  */
 enum { VECTOR_RESOLUTION = 10, VECTOR_FROM = 1 << 13 };
 
+/* The bits of a table's resolution, and of its first and last token. */
+enum { TABLE_FIELDS = 20 };
+/* Up to this count, gw_log2 is exact but for rounding. */
+enum { EXACT_LOGARITHMS = 4096 };
+
 #define HOOKS rans_model.h
 #include "simd/hooks.h"
 
@@ -64,9 +69,11 @@ static void deduce_zeros(const contexts *c, size_t n, uint32_t *counts) {
 static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, uint32_t *counts) {
     /* The odd stride keeps the sets out of each other's cache sets. */
     size_t size = (size_t)c.tables * TOKENS, stride = size + SET_PADDING;
-    memset(counts, 0, SETS * stride * sizeof *counts);
+    /* Few tokens would not repay clearing and adding up the other sets. */
+    if (n < 2 * size) stride = 0;
+    memset(counts, 0, ((SETS - 1) * stride + size) * sizeof *counts);
     uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
-    size_t i = c.tables == 1 ? simd_count(tokens, n, width, counts) : 0;
+    size_t i = c.tables == 1 ? simd_count(tokens, n, width, counts) : 0, left_out = 0;
     for (; c.tables == 1 && i + 8 <= n; i += 8) {
         UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][tokens[i + k]]++;
     }
@@ -80,9 +87,10 @@ static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, u
             UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][cells[j + k]]++;
         }
         for (; j < listed; j++) counts[cells[j]]++;
+        left_out += MIN(n - i, CHUNK) - listed;
     }
-    for (size_t k = 0; k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
-    if (c.tables > 1) deduce_zeros(&c, n, counts);
+    for (size_t k = 0; stride && k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
+    if (left_out) deduce_zeros(&c, n, counts);
 }
 
 /* Short runs, so that the sample touches few cache lines and no stride can align with a row. */
@@ -105,121 +113,163 @@ int64_t gw_sampled_entropy(bytes_in tokens) {
     return (int64_t)(bits * 1000 / SAMPLE);
 }
 
-/* How many low bits of one-byte tokens are not worth their table entries. */
-static unsigned coarsening(const uint32_t *given) {
-    uint32_t counts[TOKENS], total = 0;
-    memcpy(counts, given, sizeof counts);
-    for (int t = 0; t < TOKENS; t++) total += counts[t];
-    int best = 0;
-    float least = 0;
-    for (int shift = 0, size = TOKENS; size >= 4; shift++, size /= 2) {
-        float bits = (float)total * (float)shift;
-        int first = size, last = 0;
-        for (int t = 0; t < size; t++) {
-            if (!counts[t]) continue;
-            float length = gw_log2_of(counts[t]);
-            bits += 2 + 0.7f * length - (float)counts[t] * length;
-            first = MIN(first, t);
-            last = t;
-        }
-        bits += (float)(last - first);
-        if (!shift || bits < least) best = shift, least = bits;
-        for (int t = 0; t < size / 2; t++) counts[t] = counts[2 * t] + counts[2 * t + 1];
-    }
-    return (unsigned)best;
-}
-
+/* The tokens of one table that occur, ascending, and how often each does. */
 typedef struct {
-    const uint32_t *counts;
-    int first, last, present;
+    uint32_t counts[TOKENS + 1];
+    uint8_t tokens[TOKENS + 1];
+    int present;
     uint64_t total;
 } histogram;
 
-static void normalize(const histogram *h, unsigned resolution, uint16_t *freq) {
-    /* Rare tokens get one slot each, and the others share what is left. */
-    int64_t slots = 1 << resolution, left = slots;
-    uint64_t common = h->total;
-    for (int t = h->first; t <= h->last; t++) {
-        bool rare = h->counts[t] && (uint64_t)h->counts[t] << resolution < h->total;
-        left -= rare;
-        common -= rare ? h->counts[t] : 0;
+static void list_tokens(const uint32_t *counts, histogram *h) {
+    enum { RUN = 8 };
+    int present = 0;
+    uint64_t total = 0;
+    for (int from = 0; from < TOKENS; from += RUN) {
+        uint64_t any = 0;
+        UNROLL for (int k = 0; k < RUN / 2; k++) any |= load(8, counts + from, k);
+        if (!any) continue;
+        UNROLL for (int t = from; t < from + RUN; t++) {
+            const uint32_t count = counts[t];
+            h->tokens[present] = (uint8_t)t, h->counts[present] = count;
+            present += count != 0, total += count;
+        }
     }
-    float factor = (float)left / (float)common;
-    for (int t = h->first; t <= h->last; t++) {
-        int share = (int)((float)h->counts[t] * factor + 0.5f);
-        freq[t] = (uint16_t)MAX(share, h->counts[t] != 0);
-        slots -= freq[t];
+    h->present = present, h->total = total;
+}
+
+/* `to`, which may be `from`, becomes the histogram of the tokens without their low `bits`. */
+static void coarsen(const histogram *from, unsigned bits, histogram *to) {
+    int last = -1, previous = -1;
+    uint32_t sum = 0;
+    for (int k = 0, present = from->present; k < present; k++) {
+        const int token = from->tokens[k] >> bits, fresh = token != previous;
+        sum = (sum & (uint32_t)(fresh - 1)) + from->counts[k];
+        last += fresh, previous = token;
+        to->tokens[last] = (uint8_t)token, to->counts[last] = sum;
+    }
+    to->present = last + 1, to->total = from->total;
+}
+
+/* How many low bits of one-byte tokens are not worth their table entries. */
+static unsigned coarsening(const histogram *h) {
+    enum { MOST = 6 };
+    histogram coarse;
+    unsigned best = 0;
+    float least = 0;
+    for (unsigned shift = 0; h->present && shift <= MOST; shift++) {
+        if (shift) coarsen(h, 1, &coarse), h = &coarse;
+        float bits = (float)h->total * (float)shift;
+        for (int k = 0; k < h->present; k++) {
+            const float length = gw_log2_of(h->counts[k]);
+            bits += 2 + 0.7f * length - (float)h->counts[k] * length;
+        }
+        bits += (float)(h->tokens[h->present - 1] - h->tokens[0]);
+        if (!shift || bits < least) best = shift, least = bits;
+    }
+    return best;
+}
+
+/* What a slot more or less for a token is worth, as an integer that orders as the float does. */
+INLINE int32_t gain(uint32_t count, int32_t freq, int step) {
+    const float bits = (float)step * (float)count / ((float)freq + 0.5f * (float)step);
+    int32_t order;
+    memcpy(&order, &bits, sizeof order);
+    return freq + MIN(step, 0) <= 0 ? INT32_MIN : order ^ (order >> 31 & INT32_MAX);
+}
+
+/* A frequency for each token that occurs. */
+static void normalize(const histogram *h, unsigned resolution, int32_t *restrict freq) {
+    /* Rare tokens get one slot each, and the others share what is left. */
+    const int n = h->present;
+    const uint32_t rare_below = (uint32_t)((h->total + low_bits(resolution)) >> resolution);
+    uint32_t rare = 0, of_rare = 0;
+    for (int k = 0; k < n; k++) {
+        rare += h->counts[k] < rare_below;
+        of_rare += h->counts[k] < rare_below ? h->counts[k] : 0;
+    }
+    int32_t slots = 1 << resolution, gains[TOKENS];
+    const float factor = (float)(slots - (int32_t)rare) / (float)(h->total - of_rare);
+    for (int k = 0; k < n; k++) {
+        const int32_t share = (int32_t)((float)h->counts[k] * factor + 0.5f);
+        slots -= freq[k] = MAX(share, 1);
     }
     /* What rounding left over goes, a slot at a time, where it does most good or least harm. */
-    for (int step = slots > 0 ? 1 : -1; slots; slots -= step) {
-        int best = h->last;
-        float most = -1e30f;
-        for (int t = h->first; t <= h->last; t++) {
-            if (freq[t] + MIN(step, 0) <= 0) continue;
-            float gain = (float)step * (float)h->counts[t] / ((float)freq[t] + 0.5f * (float)step);
-            if (gain > most) most = gain, best = t;
-        }
-        freq[best] = (uint16_t)(freq[best] + step);
+    const int step = slots > 0 ? 1 : -1;
+    for (int k = 0; slots && k < n; k++) gains[k] = gain(h->counts[k], freq[k], step);
+    for (; slots; slots -= step) {
+        int32_t most = INT32_MIN, best = n - 1;
+        for (int k = 0; k < n; k++) most = MAX(most, gains[k]);
+        for (int k = 0; k < n; k++) best = MIN(best, gains[k] == most ? k : TOKENS);
+        freq[best] += step;
+        gains[best] = gain(h->counts[best], freq[best], step);
     }
+}
+
+INLINE unsigned entry_bits(unsigned freq, unsigned previous) {
+    const unsigned order = bitlen(previous | 1) - 1;
+    return 2 * bitlen((freq >> order) + 1u) - 1 + order;
 }
 
 /* Bits for the table and the tokens together. */
-static double cost(const histogram *h, unsigned resolution, const uint16_t *freq) {
-    double bits = 20 + (double)h->total * resolution;
-    unsigned previous = (1u << resolution) / 8;
-    for (int t = h->first; t <= h->last; previous = freq[t++]) {
-        unsigned order = MAX(bitlen(previous), 1) - 1;
-        if (t < h->last) bits += 2 * bitlen((freq[t] >> order) + 1u) - 1 + order;
-        bits -= (double)h->counts[t] * gw_log2[MIN(freq[t], 4096)];
+static double cost(const histogram *h, unsigned resolution, const int32_t *freq) {
+    unsigned table = TABLE_FIELDS, previous = (1u << resolution) / 8;
+    for (int k = 0; k + 1 < h->present; k++) {
+        const unsigned own = (unsigned)freq[k], absent = h->tokens[k + 1] - h->tokens[k] - 1u;
+        /* After the first of a run of zeros, each takes one bit. */
+        table += entry_bits(own, previous) + ((entry_bits(0, own) + absent - 1) & -(absent != 0));
+        previous = own & -(absent == 0);
     }
+    double saved = 0;
+    for (int k = 0; k < h->present; k++)
+        saved += (double)h->counts[k] * gw_log2[MIN((unsigned)freq[k], 4096)];
+    return table + (double)h->total * resolution - saved;
+}
+
+static uint64_t extra_bits(const histogram *h, token_form form) {
+    uint64_t bits = 0;
+    for (int k = 0; k < h->present; k++)
+        bits += (uint64_t)h->counts[k] * token_extra(form, h->tokens[k]);
     return bits;
 }
 
-/* Gives bits for the tables, tokens and extra bits. At least one table has resolution `wanted`. */
-static int64_t fit(const uint32_t *counts, size_t tables, token_form form, unsigned wanted,
-                   uint16_t *frequencies, uint8_t *resolutions) {
-    unsigned reached = 0;
-    double total = 0;
-    for (size_t table = 0; table < tables; table++) {
-        uint16_t *freq = frequencies + table * TOKENS, trial[TOKENS] = {0};
-        histogram h = {counts + table * TOKENS, TOKENS, 0, 0, 0};
-        for (int t = 0; t < TOKENS; t++) {
-            if (!h.counts[t]) continue;
-            h.first = MIN(h.first, t);
-            h.last = t;
-            h.present++;
-            h.total += h.counts[t];
-            total += (double)h.counts[t] * token_extra(form, (unsigned)t);
-        }
-        unsigned lowest = table + 1 == tables && reached < wanted ? wanted : 0;
-        double least = 20;
-        if (h.present <= 1) {
-            resolutions[table] = (uint8_t)lowest;
-            trial[h.last] = (uint16_t)(1 << lowest);
-            memcpy(freq, trial, sizeof trial);
-        } else {
-            lowest = MAX(lowest, bitlen((unsigned)h.present - 1));
-            unsigned highest = MAX(lowest, MIN((unsigned)MAX_RESOLUTION, bitlen(h.total) - 1));
-            for (unsigned resolution = highest; resolution >= lowest; resolution--) {
-                normalize(&h, resolution, trial);
-                double bits = cost(&h, resolution, trial);
-                if (resolution < highest && bits >= least) break;
-                least = bits;
-                resolutions[table] = (uint8_t)resolution;
-                memcpy(freq, trial, sizeof trial);
-            }
-        }
-        reached = MAX(reached, resolutions[table]);
-        total += least;
+/* No table costs less, with its tokens: their entropy, a bit for each entry, and another for each
+ * that is not zero. The last is left out of the table. */
+static double least_cost(const histogram *h) {
+    double bits = (double)h->total * gw_log2[h->total];
+    for (int k = 0; k < h->present; k++) bits -= (double)h->counts[k] * gw_log2[h->counts[k]];
+    return bits + TABLE_FIELDS + (h->tokens[h->present - 1] - h->tokens[0]) + (h->present - 1);
+}
+
+/* Fits one table, of resolution `lowest` or more. Gives bits for it and its tokens. */
+static double fit(const histogram *h, unsigned lowest, uint16_t *frequencies, uint8_t *fitted) {
+    memset(frequencies, 0, TOKENS * sizeof *frequencies);
+    if (h->present <= 1) {
+        *fitted = (uint8_t)lowest;
+        frequencies[h->present ? h->tokens[0] : 0] = (uint16_t)(1 << lowest);
+        return TABLE_FIELDS;
     }
-    return (int64_t)total + 1;
+    lowest = MAX(lowest, bitlen((unsigned)h->present - 1));
+    const unsigned highest = MAX(lowest, MIN((unsigned)MAX_RESOLUTION, bitlen(h->total) - 1));
+    int32_t trials[2][TOKENS];
+    unsigned best = highest;
+    double least = 0;
+    for (unsigned resolution = highest; resolution >= lowest; resolution--) {
+        normalize(h, resolution, trials[resolution % 2]);
+        const double bits = cost(h, resolution, trials[resolution % 2]);
+        if (resolution < highest && bits >= least) break;
+        least = bits, best = resolution;
+    }
+    *fitted = (uint8_t)best;
+    for (int k = 0; k < h->present; k++) frequencies[h->tokens[k]] = (uint16_t)trials[best % 2][k];
+    return least;
 }
 
 size_t gw_rans_plan_scratch(size_t tables) { return SETS * (tables * TOKENS + SET_PADDING); }
 
 int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row_classes,
-                     items_in column_classes, size_t tables, size_t floor, bytes_out tokens,
-                     u16_out frequencies, bytes_out resolutions, u32_out scratch,
+                     items_in column_classes, size_t tables, size_t floor, size_t useless,
+                     bytes_out tokens, u16_out frequencies, bytes_out resolutions, u32_out scratch,
                      gw_rans_model *result) {
     const size_t n = symbols.n;
     contexts c;
@@ -234,25 +284,40 @@ int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row
             form.mantissa--;
     }
     uint32_t *counts = scratch.data;
-    bool copied;
-    for (bool settled = decaying || n >= LONG;; settled = true) {
-        copied = symbols.item > 1 || form.shift || width > form.mantissa + 1;
-        if (copied)
-            REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
-        count(copied ? tokens.data : symbols.data, n, width, c, counts);
-        const unsigned coarser = settled ? 0 : coarsening(counts);
-        if (!coarser || coarser > width - form.shift) break;
-        form.shift += coarser;
+    bool copied = symbols.item > 1 || form.shift || width > form.mantissa + 1;
+    if (copied)
+        REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
+    count(copied ? tokens.data : symbols.data, n, width, c, counts);
+    histogram h;
+    list_tokens(counts, &h);
+    unsigned coarser = decaying || n >= LONG ? 0 : coarsening(&h);
+    if (coarser > width - form.shift) coarser = 0;
+    if (coarser) {
+        form.shift += coarser, copied = true;
         REQUIRE(form.shift < 64);
+        REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
+        coarsen(&h, coarser, &h);
     }
-    const unsigned wanted = n >= VECTOR_FROM ? VECTOR_RESOLUTION : 0;
-    const int64_t bits = fit(counts, tables, form, wanted, frequencies.data, resolutions.data);
-    unsigned present = 0;
-    for (int t = 0; t < TOKENS; t++) present += counts[t] != 0;
-    *result = (gw_rans_model){.bits = (size_t)bits,
+    *result = (gw_rans_model){.bits = useless,
                               .mantissa = form.mantissa,
                               .shift = form.shift,
                               .wrote_tokens = copied,
-                              .lone_token = tables == 1 && present == 1};
+                              .lone_token = tables == 1 && h.present == 1};
+    if (useless && h.present && h.total <= EXACT_LOGARITHMS &&
+        least_cost(&h) + (double)extra_bits(&h, form) >= (double)useless)
+        return 0;
+    /* At least one table has the resolution that is wanted. */
+    unsigned wanted = n >= VECTOR_FROM ? VECTOR_RESOLUTION : 0;
+    double bits = 0;
+    for (size_t table = 0; table < tables; table++) {
+        if (table) list_tokens(counts + table * TOKENS, &h);
+        if (table && coarser) coarsen(&h, coarser, &h);
+        uint8_t *resolution = resolutions.data + table;
+        bits += (double)extra_bits(&h, form);
+        bits += fit(&h, table + 1 == tables ? wanted : 0, frequencies.data + table * TOKENS,
+                    resolution);
+        if (*resolution >= wanted) wanted = 0;
+    }
+    result->bits = (size_t)bits + 1;
     return 0;
 }

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._kernels import NOTHING, native
-from ...tensors.dtypes import U8, U16, U32, Array, Buffer
-from ..wire.fields import Cursor, varint
+from ...tensors.dtypes import U8, U16, U32, Array
+from ..wire.fields import Cursor
 from ..wire.refusals import checked
 from .rice import read_shift
 from .stored import SYMBOL_TYPES, Stored, Symbols, symbols_of
@@ -34,60 +34,24 @@ def _with_arrays(contexts: Contexts) -> tuple[Array, Array, int, int]:
     return symbols_of(rows), symbols_of(columns), tables, floor
 
 
-def _lanes(count: int, size: int, prefer_speed: bool) -> int:
-    """Lanes buy speed at three bytes each: 0.3% of the stream, or up to 1% with `prefer_speed`."""
-    if size < 600:
-        return 1
-    wanted = min(max(size // 1000, min(count >> 10, size // 300) if prefer_speed else 0, 1), 128)
-    return 1 << (wanted.bit_length() - 1)
-
-
 class RansPlan:
-    """Tables fitted to some symbols. `size` is, to within a few bytes, what `write` will give."""
+    """Tables fitted to some symbols. `size` is about what their stream will take."""
 
-    def __init__(
-        self,
-        symbols: Array,
-        width: int,
-        decaying: bool,
-        contexts: Contexts = NO_CONTEXTS,
-        prefer_speed: bool = False,
-    ) -> None:
-        self._symbols, self._width, count, tables = symbols, width, symbols.size, contexts.tables
-        self._contexts = _ONE_TABLE if contexts is NO_CONTEXTS else _with_arrays(contexts)
-        tokens, scratch = np.empty(count, U8), np.empty(native.rans_plan_scratch(tables), U32)
+    def __init__(self, symbols: Array, width: int, decaying: bool, contexts: Contexts) -> None:
+        tokens, tables = np.empty(symbols.size, U8), contexts.tables
+        scratch = np.empty(native.rans_plan_scratch(tables), U32)
         self._fitted = np.empty(tables * TOKENS, U16), np.empty(tables, U8)
-        self._model = model = native.rans_plan(
-            symbols, width, decaying, *self._contexts, tokens, *self._fitted, scratch
-        )
-        self._tokens, bits = tokens if model.wrote_tokens else symbols, model.bits
-        self._lanes = _lanes(count, bits >> 3, prefer_speed)
-        self.size = (bits >> 3) + 3 * self._lanes + 5 + (bits > 2048)
-
-    def add_lanes(self) -> None:
-        """Symbols that cost a fraction of a bit each would be left too few lanes to vectorize."""
-        if 16 * self.size < self._symbols.size:
-            self._lanes = _lanes(self._symbols.size, self.size * 3 // 2, prefer_speed=True)
+        bits = native.rans_plan(
+            symbols, width, decaying, *_with_arrays(contexts), 0, tokens, *self._fitted, scratch
+        ).bits
+        lanes = 1 << (min(max(bits // 8000, 1), 128).bit_length() - 1)
+        self.size = (bits >> 3) + 3 * lanes + 5 + (bits > 2048)
 
     @property
     def table_entries(self) -> int:
         """Tokens that occur, and four more for each table's fixed fields."""
         frequencies, resolutions = self._fitted
         return int(np.count_nonzero(frequencies)) + 4 * resolutions.size
-
-    def write(self, context_fields: list[Buffer] | None = None) -> list[Buffer]:
-        model, fitted, lanes = self._model, self._fitted, self._lanes
-        mantissa, shift = model.mantissa, model.shift
-        side = np.empty(native.rans_side_bound(model.bits), U8)
-        length = native.rans_side(self._symbols, self._tokens, mantissa, shift, *fitted, side)
-        # A lone token leaves the state as it is, so there is nothing to walk through.
-        tokens = NOTHING if model.lone_token else self._tokens
-        out = np.empty(native.rans_encode_bound(tokens.size, lanes), U16)
-        coded = out[native.rans_encode(tokens, *self._contexts, *fitted, lanes, out) :]
-        form = lanes.bit_length() - 1 | mantissa << 3
-        fields = bytes((form, shift)) + varint(length) + varint(coded.size - 2 * lanes)
-        start = bytes((RANS_WITH_CONTEXTS if context_fields else RANS, self._width))
-        return [start, *(context_fields or ()), fields, side[:length], coded.view(U8)]
 
 
 class Rans(Stored):

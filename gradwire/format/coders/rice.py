@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..._kernels import native
-from ...tensors.dtypes import U8, Array, Buffer
-from ..wire.fields import Cursor, varint
+from ...tensors.dtypes import Array
+from ..wire.fields import Cursor
 from ..wire.refusals import checked, refuse
-from .stored import SPARE, SYMBOL_TYPES, Stored
+from .stored import SYMBOL_TYPES, Stored
 
 RICE = 1
 
@@ -16,23 +16,6 @@ def read_shift(cursor: Cursor, width: int) -> int:
     if shift > width:
         raise refuse("shift", f"a shift of {shift} exceeds the stream's width of {width}")
     return shift
-
-
-class RicePlan:
-    """The best Rice code for some symbols. `size` is what it takes after the coder and width."""
-
-    __slots__ = ("_length", "_shift", "_symbols", "_width", "size")
-
-    def __init__(self, symbols: Array, width: int) -> None:
-        bits, self._shift = native.rice_plan(symbols, width)
-        self._symbols, self._width = symbols, width
-        self._length = (bits + 7) >> 3
-        self.size = 1 + len(varint(self._length)) + self._length
-
-    def write(self) -> list[Buffer]:
-        out = np.empty(self._length + SPARE, U8)
-        length = native.rice_encode(self._symbols, self._width, self._shift, out)
-        return [bytes((RICE, self._width, self._shift)) + varint(length), out[:length]]
 
 
 class Rice(Stored):

@@ -1,24 +1,46 @@
 """Reading a stream under any coder, and writing one under the coder asked for or the smallest."""
 
-from ..._kernels import native
-from ...tensors.dtypes import Array, Buffer
-from ..wire.fields import Cursor, varint
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._kernels import NOTHING, native
+from ...tensors.dtypes import I64, U8, U32, Array, Buffer
+from ..wire.fields import Cursor
 from ..wire.refusals import refuse
 from .byte_coded import NAMES, PLUG_IN, ByteCoded, write_byte_coded
-from .packed import NONE, Packed, pack, packed_size
-from .rans import MAX_TABLES, RANS, RANS_WITH_CONTEXTS, Contexts, Rans, RansPlan
-from .rice import RICE, Rice, RicePlan
+from .packed import NONE, Packed
+from .rans import MAX_TABLES, NO_CONTEXTS, RANS, RANS_WITH_CONTEXTS, Contexts, Rans
+from .rice import RICE, Rice
 from .stored import Stored, symbols_of
 
 AUTO = "auto"
 
-# An entropy coder must save a hundredth of the packed size to be worth its time on both sides.
-_SAVING = 0.01
-# Coding a plane of fractions would double the time, for less than a hundredth of the element.
-_SAVING_FOR_SPEED = 0.035
-# Beyond this a table costs less than a Rice code's rounding to whole bits.
-_RICE_UP_TO = 1 << 13
-_SAMPLED_FROM = 1 << 15
+# The coders that the kernels write.
+_IN_KERNELS = {
+    AUTO: native.CODER_SMALLEST,
+    "none": native.CODER_NONE,
+    "rice": native.CODER_RICE,
+    "rans": native.CODER_RANS,
+}
+
+
+class BatchContexts(NamedTuple):
+    """The `Contexts` of each stream of a batch. A stream without them has no classes, and 1 table.
+
+    Classes are flat uint8 with int64 ends; `tables` and `floors` have an integer for each stream.
+    """
+
+    row_classes: Array
+    row_ends: Array
+    column_classes: Array
+    column_ends: Array
+    tables: Array
+    floors: Array
+
+
+_NO_BATCH_CONTEXTS = BatchContexts(*(NOTHING,) * 6)
 
 
 def read_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -> Stored:
@@ -65,48 +87,57 @@ def write_stream(
 ) -> list[Buffer]:
     """`decaying` says that small symbols are the common ones. `width` spares a pass, if known.
     `prefer_speed` says that the stream is a small part of its block, so its size matters less."""
-    if width is None:
-        width = native.symbol_width(symbols)
-    if contexts and width and coder in (AUTO, "rans"):
-        classes = [symbols_of(contexts.row_classes), symbols_of(contexts.column_classes)]
-        fields = [varint(classes[1].size) + bytes((contexts.tables, contexts.floor))]
-        fields += [part for side in classes for part in write_stream(side, 8)]
-        return RansPlan(symbols, width, decaying, contexts, prefer_speed).write(fields)
-    if coder == AUTO:
-        plan = _smallest(symbols, width, decaying, prefer_speed)
-        if plan:
-            return plan.write()
-    elif coder == "rans":
-        return RansPlan(symbols, width, decaying).write()
-    elif coder == "rice":
-        return RicePlan(symbols, width).write()
-    elif coder != "none":
+    if (id := _IN_KERNELS.get(coder)) is None:
         # A byte coder finds nothing in symbols that straddle bytes.
+        width = native.symbol_width(symbols) if width is None else width
         whole = max(8, 1 << (max(width, 1) - 1).bit_length())
         return write_byte_coded(symbols, min(whole, widest), coder)
-    return [bytes((NONE, width)), pack(symbols, width)]
+    rows, columns, tables, floor = contexts or NO_CONTEXTS
+    rows, columns, count = symbols_of(rows), symbols_of(columns), symbols.size
+    bound = native.write_streams_bound(
+        id, 1, tables, count, symbols.itemsize, rows.size + columns.size
+    )
+    out = np.empty(bound + bound % 2, U8)
+    scratch = np.empty(native.write_stream_scratch(count, tables), U32)
+    options = id, native.FIND_WIDTH if width is None else width, decaying, prefer_speed
+    head, tail, verbatim = native.write_stream(
+        symbols, *options, rows, columns, tables, floor, scratch, out
+    )
+    if verbatim:
+        return [out[:head].tobytes(), symbols.view(U8)]
+    parts: list[Buffer] = [out[:head], out[tail:]]
+    # A short stream must not keep the whole buffer alive.
+    return [b"".join(parts)] if 4 * (head + out.size - tail) < out.size else parts
 
 
-def _smallest(
-    symbols: Array, width: int, decaying: bool, prefer_speed: bool
-) -> RansPlan | RicePlan | None:
-    count, saving = symbols.size, _SAVING_FOR_SPEED if prefer_speed else _SAVING
-    least = packed_size(count, width) * (1 - saving)
-    best: RansPlan | RicePlan | None = None
-    if decaying and least > 3 and count <= _RICE_UP_TO:
-        rice = RicePlan(symbols, width)
-        if rice.size < least:
-            best, least = rice, rice.size
-    if least > 12 and not _looks_uniform(symbols, width, saving):
-        rans = RansPlan(symbols, width, decaying, prefer_speed=prefer_speed)
-        if rans.size < least:
-            rans.add_lanes()
-            best = rans
-    return best
-
-
-def _looks_uniform(symbols: Array, width: int, saving: float) -> bool:
-    """Whether a sample shows that a coder would fall well short of the saving."""
-    if symbols.itemsize > 1 or symbols.size < _SAMPLED_FROM:
-        return False
-    return native.sampled_entropy(symbols) > 1000 * width * (1 - 0.75 * saving)
+def write_streams(
+    symbols: Array,
+    ends: Array,
+    widest: int,
+    coder: str = AUTO,
+    *,
+    decaying: bool = False,
+    width: int | None = None,
+    contexts: BatchContexts | None = None,
+    prefer_speed: bool = False,
+) -> list[bytes]:
+    """What `write_stream` gives for each part of `symbols`, and no bytes for an empty one."""
+    if (id := _IN_KERNELS.get(coder)) is None:
+        return [
+            b"".join(write_stream(symbols[start:end], widest, coder, width=width))
+            if end > start
+            else b""
+            for start, end in pairwise([0, *ends.tolist()])
+        ]
+    rows, row_ends, columns, column_ends, tables, floors = contexts or _NO_BATCH_CONTEXTS
+    all_tables, most_tables = (int(tables.sum()), MAX_TABLES) if contexts else (ends.size, 1)
+    bound = native.write_streams_bound(
+        id, ends.size, all_tables, symbols.size, symbols.itemsize, rows.size + columns.size
+    )
+    out, out_ends = np.empty(bound, U8), np.empty(ends.size, I64)
+    scratch = np.empty(native.write_stream_scratch(symbols.size, most_tables), U32)
+    options = id, native.FIND_WIDTH if width is None else width, decaying, prefer_speed
+    classes = rows, row_ends, columns, column_ends, tables.astype(U8), floors.astype(U8)
+    size = native.write_streams(symbols, ends, *options, *classes, scratch, out, out_ends)
+    data = out[:size].tobytes()
+    return [data[start:end] for start, end in pairwise([0, *out_ends.tolist()])]

@@ -196,7 +196,12 @@ class Encoder:
             if context.name in inputs:
                 x, energy = inputs.pop(context.name)
                 if math.isfinite(energy) or np.isfinite(x.values).all():
-                    left = subtract_sent(x, energy, job, plan.header, segments)
+                    # A tied name's remainder is of the first name's values.
+                    if plan.remainder and context.first_name == context.name:
+                        values, left = plan.remainder
+                        x = Entries(values, x.positions)
+                    else:
+                        left = subtract_sent(x, energy, job, plan.header, segments)
                     totals += Totals(squared_input=energy, squared_error=left)
                     if context.feedback:
                         pending._residuals[context.name] = Residual.of(x, job.source)

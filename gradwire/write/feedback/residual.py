@@ -10,7 +10,9 @@ from ..._kernels import NOTHING, native
 from ...errors import InputError
 from ...format.builder import TensorBuilder, build_dense, build_entries
 from ...format.header import Header
-from ...format.segment import Segment
+from ...format.segment import Segment, read_segment
+from ...format.wire.fields import Cursor
+from ...format.wire.limits import Limits
 from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
@@ -19,6 +21,8 @@ from ..planning import Job
 
 # Below this sum of squares, no sum of layers comes near the largest float32.
 _UNSATURATED = 2.0**200
+# An encoder trusts the segments that it has just written.
+_OWN_LIMITS = Limits(max_factor_rank=1 << 62)
 
 
 class Residual(NamedTuple):
@@ -86,8 +90,12 @@ def _spread(own: Array | None, values: Array, positions: Array | None, size: int
     return out
 
 
+def _parsed(data: bytes, header: Header) -> Segment:
+    return read_segment(Cursor(memoryview(data), 0, _OWN_LIMITS), header)
+
+
 def subtract_sent(
-    x: Entries, energy: float, job: Job, header: Header, segments: list[Segment]
+    x: Entries, energy: float, job: Job, header: Header, sent: list[Segment | bytes]
 ) -> float:
     """The sum of squares that the segments leave of x. With feedback, x becomes what they leave."""
     context = job.context
@@ -98,6 +106,7 @@ def subtract_sent(
             if context.feedback
             else 0.0
         )
+    segments = [_parsed(one, header) if isinstance(one, bytes) else one for one in sent]
     if header.sparse:
         places, values = build_entries(header, segments)
         places = places if x.positions is None else x.positions.searchsorted(places)

@@ -13,10 +13,11 @@ typedef struct {
 } gw_rans_model;
 
 /* Chooses how symbols become tokens, and fits tables to those. `decaying` says that small symbols
- * are the common ones. */
+ * are the common ones. It may stop once it knows that the bits reach `useless`, unless that is 0.
+ */
 int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row_classes,
-                     items_in column_classes, size_t tables, size_t floor, bytes_out tokens,
-                     u16_out frequencies, bytes_out resolutions, u32_out scratch,
+                     items_in column_classes, size_t tables, size_t floor, size_t useless,
+                     bytes_out tokens, u16_out frequencies, bytes_out resolutions, u32_out scratch,
                      gw_rans_model *result);
 
 size_t gw_rans_plan_scratch(size_t tables);
