@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import gradwire as gw
-from benchmarks import budget, core, frontier, methods, scale
+from benchmarks import budget, core, frontier, methods, scale, whole_models
 from benchmarks.corpus import SETS, load
 from benchmarks.report import print_rows
 from benchmarks.timing import hardware, one_thread
@@ -18,12 +18,13 @@ _TABLES = {"peers": frontier.print_peers, "codecs": methods.print_methods}
 
 def main() -> None:
     parts = [part.__name__ for group in _GROUPS.values() for part in group.PARTS]
-    names = [*_TABLES, *_GROUPS, *parts]
+    names = [*_TABLES, *_GROUPS, "whole-models", *parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "names", nargs="*", help=f"what to run, out of {', '.join(names)}; all if none"
     )
     parser.add_argument("--plot", type=Path, help="only draw error against bits, into this file")
+    whole_models.add_options(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"there is no benchmark named {min(unknown)}")
@@ -42,6 +43,8 @@ def main() -> None:
         chosen = [part for part in group.PARTS if wanted & {name, part.__name__}]
         if chosen:
             print_rows(name, (row for part in chosen for row in part(sets)))
+    if "whole-models" in wanted:
+        whole_models.run(arguments)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ def cache_directory() -> Path:
     return directory
 
 
-def load(name: str) -> Tensors:
-    """Return a set as contiguous float32 arrays, building it on first use."""
+def cached_path(name: str) -> Path:
+    """Return the file that holds a set, building it on first use."""
     if name not in _BUILDERS:
         raise ValueError(f"expected one of {', '.join(_BUILDERS)}, found {name!r}")
     path = cache_directory() / f"{name}.npz"
@@ -51,7 +51,12 @@ def load(name: str) -> Tensors:
         partial = path.with_name(f"{name}.{os.getpid()}.partial.npz")
         np.savez(partial, **tensors)
         partial.replace(path)
-    with np.load(path) as archive:
+    return path
+
+
+def load(name: str) -> Tensors:
+    """Return a set as contiguous float32 arrays."""
+    with np.load(cached_path(name)) as archive:
         return {key: np.ascontiguousarray(archive[key], np.float32) for key in archive.files}
 
 
