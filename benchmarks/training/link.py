@@ -47,9 +47,14 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=Run.lr, help="the peak learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=225, help="for all methods together")
+    parser.add_argument(
+        "--only", nargs="+", metavar="TEXT", help="run the methods with any of these in their names"
+    )
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--store", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if unknown := [text for text in options.only or () if not any(text in m for m in METHODS)]:
+        parser.error(f"no method has {unknown[0]} in its name, out of: {'; '.join(METHODS)}")
     if options.rank is not None:
         return _rank(options)
     if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "tc"))):
@@ -105,6 +110,8 @@ def _rank(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo", f"file://{options.store}", rank=options.rank, world_size=2)
     rows, dense = [], math.nan
     for name, run in METHODS.items():
+        if options.only and not any(text in name for text in options.only):
+            continue
         run = replace(run, seed=options.seed, width=options.width, lr=options.lr)
         steps, seconds, sent, loss = _race(run, options.loss, deadline)
         reached = loss <= options.loss
