@@ -16,6 +16,7 @@ from functools import partial
 
 import gradwire as gw
 from gradwire.format.parser import Parser
+from gradwire.format.wire.fields import Cursor
 
 from .hostile_messages import ACCEPTED, REFUSED, SALVAGED
 
@@ -39,13 +40,14 @@ def refusal(data: bytes, dense: bool) -> tuple[gw.DecodeError, float, float]:
     """The error, and the seconds to it from the start of the offending record and of the call."""
     starts = {}
 
-    def record(parser: Parser, view: memoryview, at: int, end: int) -> object:
-        if at == offending:
+    def take(parser: Parser, kind: int, cursor: Cursor, offset: int) -> object:
+        # A record that is not intact is never taken, so the clock starts at the one before it.
+        if offset <= offending:
             starts["record"] = time.process_time()
-        return read(parser, view, at, end)
+        return read(parser, kind, cursor, offset)
 
     def attempt() -> tuple[gw.DecodeError, float]:
-        starts["call"] = time.process_time()
+        starts["call"] = starts["record"] = time.process_time()
         try:
             gw.decode(data, dense=dense, threads=1)
         except gw.DecodeError as error:
@@ -59,12 +61,12 @@ def refusal(data: bytes, dense: bool) -> tuple[gw.DecodeError, float, float]:
         at += 12 + int.from_bytes(data[at + 8 : at + 11], "little")
         if at == error.offset:
             break
-    read = Parser.record
-    Parser.record = record
+    read = Parser.take
+    Parser.take = take
     try:
         ended = attempt()[1]
     finally:
-        Parser.record = read
+        Parser.take = read
     return error, ended - starts["record"], whole
 
 

@@ -16,6 +16,7 @@ REQUIRED_PERCENT = 95
 MODULES = (
     *("format/**/*.py", "read/salvage/*.py"),
     *(f"read/{name}.py" for name in ("decode", "decoder", "inspection", "reader", "reconstruct")),
+    "read/batches.py",
 )
 # The functions and classes among them that only an encoder runs.
 ENCODER_SIDE = {

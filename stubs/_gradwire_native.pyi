@@ -52,6 +52,22 @@ def affine_expand(
     """Writes the decoded values to `sum`, or adds them. `scales` has a real for each group, and
     `zero_points` a zigzagged integer for each group or one for all."""
 
+# api/build_tensors.h
+
+def build_tensors(
+    message: _Buffer,
+    fields: NDArray[np.uint64 | np.int64],
+    scratch: NDArray[np.uint64 | np.int64],
+    out: NDArray[np.uint64 | np.int64],
+    built: _Buffer,
+) -> int:
+    """`fields` has six integers for each tensor: the byte of `out` at which it goes, a multiple of
+    8; its dtype's id and size; its number of elements; whether it is wanted as entries; and how
+    many integers follow for its segments. Entries are the positions of a lone segment, and then its
+    values; their number stands for that of the elements. Sets built[k] to 1 for each tensor that it
+    builds. It sets 0 for one that breaks a rule, has an id that it does not know, or needs more
+    than `scratch`, and leaves those to the caller."""
+
 # api/classes.h
 
 LOG_SCALES: int
@@ -399,6 +415,17 @@ def rans_decode(
     refusal."""
 
 def rans_decode_scratch(tables: int) -> int: ...
+
+# api/records.h
+
+class ChainEnd(NamedTuple):
+    offset: int
+    link: int
+
+def intact_records(message: _Buffer, offset: int, link: int) -> ChainEnd:
+    """Follows a message's records from `offset`, where the link before is `link`, for as long as
+    they are whole and have the right link and checksum. Gives where they end, and the last one's
+    link."""
 
 # api/rice.h
 

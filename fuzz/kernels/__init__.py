@@ -11,6 +11,8 @@ ROLES = {
     "crc32c": "mi",
     "find_link": "miii",
     "find_pair": "mii",
+    "intact_records": "mii",
+    "build_tensors": "mrsoo",
     "unpack": "mio",
     "rice_decode": "miio",
     "rans_decode": "mmiiiimmiiso",

@@ -13,6 +13,10 @@ REPLACE, ADD, OFFSET = KINDS = (0, 1, 2)
 KIND_NAMES = ("replace", "add", "offset")
 _SPARSE, _BASED, _TRANSFORMED, _UNASSIGNED = 1, 2, 4, 8
 
+# In a tensor record, so many bytes from the dtype on come before any value.
+_GUESS_FROM = 8
+_LONGEST_KNOWN, _MOST_KNOWN = 32, 1024
+
 
 class Header:
     """A tensor's header. `kinds` has each layer's kind, and `based` marks a difference."""
@@ -55,6 +59,30 @@ def read_key(cursor: Cursor, structure: int, number: int) -> Key:
         return str(cursor.take(length, "name"), "utf-8")
     except UnicodeDecodeError:
         raise refuse("name-utf8", "a tensor's name is not UTF-8") from None
+
+
+class HeaderReader:
+    """The headers of one message. A model has few distinct ones, and each is parsed only once."""
+
+    __slots__ = ("_known", "_sizes")
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Header] = {}
+        # From a header's first bytes, a guess at its size. No header is the start of another.
+        self._sizes: dict[bytes, int] = {}
+
+    def read(self, cursor: Cursor) -> Header:
+        at = cursor.at
+        ahead = cursor.body[at : at + _LONGEST_KNOWN].tobytes()
+        start = ahead[:_GUESS_FROM]
+        key = ahead[: self._sizes.get(start, 0)]
+        if header := self._known.get(key):
+            cursor.at = at + len(key)
+            return header
+        header = read_header(cursor)
+        if (size := cursor.at - at) <= _LONGEST_KNOWN and len(self._known) < _MOST_KNOWN:
+            self._sizes[start], self._known[ahead[:size]] = size, header
+        return header
 
 
 def read_header(cursor: Cursor) -> Header:

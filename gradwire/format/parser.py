@@ -4,21 +4,30 @@
 does that for a whole message. Salvage finds intact records by itself, and calls `take` directly.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Literal
 
 from ..errors import DecodeError, InputError
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
 from ..tensors.structure import SINGLE, Key
-from .header import Header, read_header, read_key
+from .header import Header, HeaderReader, read_header, read_key
 from .indices.bitmap import Bitmap
 from .indices.seeded import Seeded
-from .segment import Segment, read_segment
+from .segment import Segment, load_segment, parse_segment
+from .values import BLOCKS
 from .wire import records
 from .wire.fields import Cursor
 from .wire.limits import Limits
-from .wire.records import HEADER_BYTES, ChainReader, Preamble, truncated
+from .wire.records import (
+    CHECKED_FROM,
+    FIRST_OPTIONAL,
+    HEADER_BYTES,
+    MAX_LENGTH,
+    ChainReader,
+    Preamble,
+    truncated,
+)
 from .wire.refusals import refuse
 
 # What counts against max_bytes: every tensor's dense size; entries for the sparse ones; nothing.
@@ -26,36 +35,51 @@ Counting = Literal["dense", "entries", "nothing"]
 
 
 class StoredTensor:
-    """A tensor as it lies in a message, not yet decoded. `size` is its records' bytes so far."""
+    """A tensor as it lies in a message, not yet decoded. `size` is its records' bytes so far.
 
-    __slots__ = ("header", "key", "offset", "place", "segments", "size")
+    `fields` has the parsed fields of its segments, one after another, and `bodies` the record of
+    each. `entries` counts their values, and `factored` says if any has a factored block. The latest
+    began at the layer and position `latest_start`, and ended at `place`.
+    """
+
+    __slots__ = (
+        "bodies",
+        "entries",
+        "factored",
+        "fields",
+        "header",
+        "key",
+        "latest_start",
+        "offset",
+        "place",
+        "size",
+    )
 
     def __init__(self, key: Key, header: Header, offset: int) -> None:
         self.key, self.header, self.offset = key, header, offset
-        self.segments: list[Segment] = []
-        self.size = 0
-        # The layer and position at which the last segment ended.
-        self.place = (0, 0)
+        self.fields: list[int] = []
+        self.bodies: list[memoryview] = []
+        self.size = self.entries = 0
+        self.factored = False
+        self.latest_start = self.place = (0, 0)
 
-    def read_segment(self, cursor: Cursor) -> Segment:
-        segment = read_segment(cursor, self.header)
-        if (segment.layer, segment.start) < self.place:
-            raise refuse("segment-order", "a segment overlaps or goes back", segment.offset)
-        self.place = segment.layer, segment.start + segment.span
-        self.segments.append(segment)
-        return segment
+    def segments(self) -> Iterator[Segment]:
+        fields = iter(self.fields)
+        for body in self.bodies:
+            yield load_segment(fields, body, self.header)
+
+    def forget_segments(self) -> None:
+        self.fields, self.bodies = [], []
 
 
-def _entry_bytes(segment: Segment, header: Header) -> int:
+def _entry_bytes(span: int, count: int, encoding: int, header: Header) -> int:
     """A bitmap counts too: a few bytes of message could otherwise ask for any number of them."""
-    bitmap = (segment.span + 7) >> 3 if isinstance(segment.positions, Bitmap | Seeded) else 0
-    return segment.block.count * (8 + header.dtype.size) + bitmap
+    bitmap = (span + 7) >> 3 if encoding in (Bitmap.id, Seeded.id) else 0
+    return count * (8 + header.dtype.size) + bitmap
 
 
-def _check_number(cursor: Cursor, due: int) -> None:
-    number = cursor.varint("tensor number")
-    if number != due:
-        raise refuse("tensor-number", f"expected tensor number {due}, found {number}")
+def _wrong_number(number: int, due: int) -> DecodeError:
+    return refuse("tensor-number", f"expected tensor number {due}, found {number}")
 
 
 class Parser:
@@ -86,6 +110,8 @@ class Parser:
         self.ended = False
         self._counting, self._expected, self._wanted = counting, expected, wanted
         self._cursor_type = cursor_type
+        # Any other cursor is there to see every field.
+        self._read_header = HeaderReader().read if cursor_type is Cursor else read_header
         self._next_number = self._bytes = 0
 
     def record(self, data: memoryview, at: int, end: int) -> StoredTensor | None:
@@ -104,15 +130,26 @@ class Parser:
         if kind == records.TENSOR and not tensor:
             tensor = self._read_tensor(cursor, offset)
         elif kind == records.SEGMENT and tensor:
-            _check_number(cursor, self._next_number - 1)
+            if (number := cursor.varint("tensor number")) != self._next_number - 1:
+                raise _wrong_number(number, self._next_number - 1)
         else:
             self._read_other(kind, cursor, offset)
             return None
-        if tensor.header.kinds:
-            segment = tensor.read_segment(cursor)
-            self.open = None if segment.last else tensor
-            if self._counting == "entries" and tensor.header.sparse:
-                self.count_bytes(tensor.key, _entry_bytes(segment, tensor.header))
+        header = tensor.header
+        if header.kinds:
+            at = cursor.at
+            fields = parse_segment(cursor, header)
+            layer, start, span, count, encoding, last, _, block = fields[:8]
+            if (begins := (layer, start)) < tensor.place:
+                raise refuse("segment-order", "a segment overlaps or goes back", cursor.origin + at)
+            tensor.latest_start, tensor.place = begins, (layer, start + span)
+            tensor.fields += fields
+            tensor.bodies.append(cursor.body)
+            tensor.entries += count
+            tensor.factored |= BLOCKS[block].is_factored
+            self.open = None if last else tensor
+            if header.sparse and self._counting == "entries":
+                self.count_bytes(tensor.key, _entry_bytes(span, count, encoding, header))
         cursor.finish()
         tensor.size += HEADER_BYTES + cursor.at
         if not self.open:
@@ -136,13 +173,14 @@ class Parser:
             raise self.limits.exceeded("max_tensors", len(self.keys) + 1)
         if number and self.structure == SINGLE:
             raise refuse("single", "a message of one tensor holds a second")
-        _check_number(cursor, number)
+        if (found := cursor.varint("tensor number")) != number:
+            raise _wrong_number(found, number)
         self.key = key = read_key(cursor, self.structure, number)
         if key in self.keys:
             raise refuse("name-repeated", "two tensors have the same name")
         self.keys.add(key)
         self._next_number = number + 1
-        header = read_header(cursor)
+        header = self._read_header(cursor)
         if header.based and self.digest is None:
             raise refuse("base-record", "a tensor is a difference, but no base record came first")
         if self._expected:
@@ -181,12 +219,22 @@ class Parser:
     def read_all(self, data: memoryview) -> list[StoredTensor]:
         """Checks the checksums and layout of a whole message, and decodes no values."""
         tensors = []
-        at, size, header, record = records.PREAMBLE_BYTES, len(data), self.chain.header, self.record
+        at, size, intact = records.PREAMBLE_BYTES, len(data), self.chain.pass_intact(data)
+        limits, length_and_kind = self.limits, records.LENGTH_AND_KIND.unpack_from
         try:
             while not self.ended:
-                if at + HEADER_BYTES > size or (end := at + header(data, at)) > size:
-                    raise truncated(size)
-                tensor = record(data, at, end)
+                if at + HEADER_BYTES > intact:
+                    raise self._refusal_at(data, at)
+                (both,) = length_and_kind(data, at + CHECKED_FROM)
+                kind, length, origin = both >> 24, both & MAX_LENGTH, at + HEADER_BYTES
+                if kind >= FIRST_OPTIONAL or length > limits.max_record_bytes:
+                    records.check_length(kind, length, limits, at)
+                end = origin + length
+                cursor = self._cursor_type(data[origin:end], origin, limits, self.version)
+                try:
+                    tensor = self.take(kind, cursor, at)
+                except DecodeError as error:
+                    raise error.at(None, origin + cursor.at) from None
                 if tensor and not self.open:
                     tensors.append(tensor)
                 at = end
@@ -195,6 +243,14 @@ class Parser:
         if at != size:
             raise refuse("trailing", f"{size - at} bytes follow the end of the message", at)
         return tensors
+
+    def _refusal_at(self, data: memoryview, at: int) -> DecodeError:
+        """What is wrong with the first record that is not intact."""
+        size = len(data)
+        if at + HEADER_BYTES > size or (end := at + self.chain.header(data, at)) > size:
+            return truncated(size)
+        self.chain.body(data, at, end)
+        return refuse("checksum", "the message changed while it was read", at)
 
 
 def as_bytes(data: Buffer) -> memoryview:

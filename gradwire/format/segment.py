@@ -1,13 +1,15 @@
 """A segment: positions and a value block for one range of one layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
-from ..tensors.dtypes import UNSIGNED, Buffer, DType
+from ..tensors.dtypes import DTYPES, UNSIGNED, Buffer, DType
 from .header import ADD, KIND_NAMES, REPLACE, Header
 from .indices import DENSE, ENCODINGS
 from .indices.positions import Positions
 from .values import BLOCKS, Block
-from .wire.fields import Cursor, varint
+from .wire.fields import Cursor, Fields, varint
 from .wire.limits import MAX_ENTRIES
 from .wire.refusals import refuse
 
@@ -67,20 +69,23 @@ def write_segment(
     )
 
 
-def read_segment(cursor: Cursor, header: Header) -> Segment:
-    offset = cursor.origin + cursor.at
+def parse_segment(cursor: Cursor, header: Header) -> Fields:
+    """The segment's own fields, then those of its positions, then those of its block."""
+    head_at = cursor.at
     head = cursor.u8("segment head")
     layer = head & _LAYER
     if head & _UNASSIGNED:
         raise cursor.unassigned("segment-flags", "segment flag", head & _UNASSIGNED)
     if layer >= len(header.kinds):
         raise refuse("segment-layer", f"a segment is for layer {layer} of {len(header.kinds)}")
-    read_positions = cursor.id_of(ENCODINGS, "index encoding", "index-encoding")
-    block_type = cursor.id_of(BLOCKS, "value block", "value-block")
-    kind = header.kinds[layer]
-    if read_positions is None and header.sparse:
+    if (encoding := cursor.u8("index encoding")) >= len(ENCODINGS):
+        raise cursor.unknown_id("index-encoding", "index encoding", encoding)
+    if (block_id := cursor.u8("value block")) >= len(BLOCKS):
+        raise cursor.unknown_id("value-block", "value block", block_id)
+    positions_type, block_type, kind = ENCODINGS[encoding], BLOCKS[block_id], header.kinds[layer]
+    if positions_type is None and header.sparse:
         raise refuse("sparse-flag", "a sparse tensor has a dense segment")
-    if (kind != ADD and not block_type.is_exact) or (read_positions and block_type.is_factored):
+    if (kind != ADD and not block_type.is_exact) or (positions_type and block_type.is_factored):
         raise refuse("block-use", f"a {block_type.name} block cannot serve this segment")
 
     start, span = 0, header.size
@@ -88,19 +93,34 @@ def read_segment(cursor: Cursor, header: Header) -> Segment:
         start, span = cursor.varint("start"), cursor.varint("span")
     if not span or start + span > header.size:
         raise refuse("segment-range", f"{span} values from {start} are not within {header.size}")
-    count = cursor.varint("count") if read_positions else span
+    count = cursor.varint("count") if positions_type else span
     if not 0 < count <= span or (count > MAX_ENTRIES and not block_type.is_factored):
         raise refuse("segment-count", f"a segment of span {span} cannot have {count} values")
 
     positions_at = cursor.at
-    positions = read_positions(cursor, start, span, count) if read_positions else None
+    positions = positions_type.parse(cursor, span, count) if positions_type else ()
     values_at = cursor.at
-    block = block_type.read(cursor, count, header.dtype.working)
-    if block.dtype and not _can_store(kind, header.dtype, block.dtype):
+    block = block_type.parse(cursor, count, header.dtype.working.itemsize)
+    if block_type.is_exact and not _can_store(kind, header.dtype, DTYPES[block[0]]):
         what = f"the {KIND_NAMES[kind]} layer of a {header.dtype.name} tensor"
-        raise refuse("raw-dtype", f"{what} cannot hold {block.dtype.name}")
-    sizes = values_at - positions_at, cursor.at - values_at
-    return Segment(layer, start, span, positions, block, head >= _LAST, offset, sizes)
+        raise refuse("raw-dtype", f"{what} cannot hold {DTYPES[block[0]].name}")
+    own = layer, start, span, count, encoding, head & _LAST, kind, block_id
+    places = cursor.origin, head_at, positions_at, values_at, cursor.at
+    return own + places + positions + block
+
+
+def load_segment(fields: Iterator[int], body: memoryview, header: Header) -> Segment:
+    layer, start, span, count, encoding, last, _, block_id = islice(fields, 8)
+    origin, head_at, positions_at, values_at, end = islice(fields, 5)
+    positions_type = ENCODINGS[encoding]
+    positions = positions_type.load(fields, body, start, span, count) if positions_type else None
+    block = BLOCKS[block_id].load(fields, body, count, header.dtype.working)
+    sizes = values_at - positions_at, end - values_at
+    return Segment(layer, start, span, positions, block, bool(last), origin + head_at, sizes)
+
+
+def read_segment(cursor: Cursor, header: Header) -> Segment:
+    return load_segment(iter(parse_segment(cursor, header)), cursor.body, header)
 
 
 def _can_store(kind: int, dtype: DType, stored: DType) -> bool:

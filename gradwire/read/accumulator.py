@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from .._kernels import ieee
 from ..errors import InputError, MismatchError, NonFiniteError
-from ..format.parser import StoredTensor
+from ..format.parser import StoredTensor, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
 from ..tensors.dtypes import Buffer
@@ -25,6 +25,7 @@ from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
 from ..tensors.structure import MAPPING, Key, pack
 from ..threads import thread_count
+from .batches import build_small, copied
 from .decode import parse
 from .reconstruct import TensorDecoder
 from .sums import HostSum, Maximum, Sum, host_reals
@@ -106,15 +107,21 @@ class Accumulator:
         the accumulator refusing every use until `reset()`.
         """
         weight, entries, spread = _checked_weight(weight), {}, None
-        for tensor in self._parsed(data):
+        view = as_bytes(data)
+        for tensor, built in build_small(view, self._parsed(view), dense=False):
             own = self._sums[tensor.key]
             if spread is None and not self._on_device and _spread_over_entries(tensor):
                 spread = tensor.key
-            decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish()
-            if isinstance(decoded, Sparse):
-                entries[tensor.key] = own.convert(decoded.indices, decoded.values)
+            if built and not (own.needs_dense and tensor.header.sparse):
+                positions, values = copied(tensor, built)
             else:
-                entries[tensor.key] = own.convert(None, decoded.ravel())
+                decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish()
+                positions, values = (
+                    (decoded.indices, decoded.values)
+                    if isinstance(decoded, Sparse)
+                    else (None, decoded)
+                )
+            entries[tensor.key] = own.convert(positions, values.ravel())
         self._add(entries, weight, spread)
 
     @ieee
@@ -192,7 +199,7 @@ class Accumulator:
             why = "a call was interrupted while it changed the sums"
             raise InputError(f"the accumulator may hold part of a message, since {why}: reset() it")
 
-    def _parsed(self, data: Buffer) -> list[StoredTensor]:
+    def _parsed(self, data: memoryview) -> list[StoredTensor]:
         try:
             return parse(data, self._limits, "entries", self._expected)[1]
         except MismatchError as error:
@@ -255,8 +262,7 @@ class Accumulator:
 
 
 def _spread_over_entries(tensor: StoredTensor) -> bool:
-    low_rank = any(segment.block.is_factored for segment in tensor.segments)
-    return low_rank or tensor.header.transform is not None
+    return tensor.factored or tensor.header.transform is not None
 
 
 def _checked_weight(weight: Any) -> float:

@@ -16,20 +16,22 @@ from ..format.wire.refusals import out_of_memory
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected
 from ..tensors.frameworks import converter_for
+from ..tensors.sparse import Sparse
 from ..tensors.structure import pack
 from ..threads import thread_count
+from .batches import build_small, copied
 from .out import Destinations
 from .reconstruct import TensorDecoder, located
 
 
 def parse(
-    data: Buffer,
+    view: memoryview,
     limits: Limits | None,
     counting: Counting,
     expected: Expected | None = None,
     base: Base | None = None,
 ) -> tuple[int, list[StoredTensor]]:
-    view, limits = as_bytes(data), limits_or_default(limits, expected is not None)
+    limits = limits_or_default(limits, expected is not None)
     parser = Parser(read_preamble(view), limits, counting, expected)
     try:
         tensors = parser.read_all(view)
@@ -65,23 +67,33 @@ def decode(
         if like is not None or not dense:
             raise InputError("out is filled as it is: it takes neither like nor dense=False")
         destinations = Destinations(out)
-        stored = parse(destinations.apart(data), limits, "dense", destinations.expected, base)[1]
-        destinations.fill(stored, base, workers)
+        view = as_bytes(destinations.apart(data))
+        stored = parse(view, limits, "dense", destinations.expected, base)[1]
+        destinations.fill(view, stored, base, workers)
         return out
     expected = None if like is None else Expected(like)
-    structure, tensors = parse(data, limits, "dense" if dense else "entries", expected, base)
+    view = as_bytes(data)
+    structure, tensors = parse(view, limits, "dense" if dense else "entries", expected, base)
     converters = expected.converters() if expected else {}
     results = {}
-    for tensor in tensors:
-        decoder = TensorDecoder(tensor, base, dense, workers)
-        results[tensor.key] = decoder.finish(converters.get(tensor.key, convert))
+    for tensor, built in build_small(view, tensors, dense):
+        own = converters.get(tensor.key, convert)
+        if built:
+            positions, values = copied(tensor, built)
+            results[tensor.key] = (
+                own(values)
+                if positions is None
+                else Sparse(own(positions), own(values), tensor.header.shape)
+            )
+        else:
+            results[tensor.key] = TensorDecoder(tensor, base, dense, workers).finish(own)
     return pack(structure, results)
 
 
 def check_values(tensor: StoredTensor) -> None:
     """Decodes the segments read so far, one at a time, and keeps nothing."""
     header = tensor.header
-    for segment in tensor.segments:
+    for segment in tensor.segments():
         try:
             if segment.positions:
                 segment.positions.array()
@@ -104,7 +116,8 @@ def verify(
     """Raises what `decode` would with the same arguments, in memory for one segment."""
     expected = None if like is None else Expected(like)
     base = None if base is None else Base(base)
-    for tensor in parse(data, limits, "dense" if dense else "entries", expected, base)[1]:
+    counting: Counting = "dense" if dense else "entries"
+    for tensor in parse(as_bytes(data), limits, counting, expected, base)[1]:
         if tensor.header.based:
             base_elements(base, tensor.key, tensor.header)
         check_values(tensor)

@@ -190,10 +190,11 @@ class Decoder:
                 self._expected.check_complete(parser.keys)
             check_present(self._names or (), parser.keys)
         elif tensor and self._names is not None and tensor.key not in self._names:
-            tensor.segments.clear()
+            tensor.forget_segments()
         elif tensor:
             if not self._current:
-                self._current = TensorDecoder(tensor, self._base, self._dense, self._threads)
+                options = self._base, self._dense, self._threads
+                self._current = TensorDecoder(tensor, *options, unfinished=bool(parser.open))
             if parser.open:
                 self._current.advance()
                 return

@@ -86,7 +86,7 @@ def _describe_layer(kind: int, segments: list[Segment]) -> LayerInfo:
 
 def _describe(tensor: StoredTensor) -> TensorInfo:
     header = tensor.header
-    by_layer = {layer: list(run) for layer, run in groupby(tensor.segments, lambda s: s.layer)}
+    by_layer = {layer: list(run) for layer, run in groupby(tensor.segments(), lambda s: s.layer)}
     layers = tuple(
         _describe_layer(kind, by_layer.get(n, [])) for n, kind in enumerate(header.kinds)
     )
@@ -154,10 +154,13 @@ def annotate(data: Buffer, *, limits: Limits | None = None) -> list[Field]:
             fields.append(Field(self.origin + at, self.at - at, field, value))
             return value
 
-        def take(self, size: int, field: str) -> memoryview:
+        def skip(self, size: int, field: str) -> int:
             if size:
                 fields.append(Field(self.origin + self.at, size, field, None))
-            return super().take(size, field)
+            return super().skip(size, field)
+
+        def take(self, size: int, field: str) -> memoryview:
+            return self.body[self.skip(size, field) : self.at]
 
     note(0, PREAMBLE_FIELDS)
     limits = limits_or_default(limits)

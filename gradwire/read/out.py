@@ -26,6 +26,7 @@ from ..tensors.overlap import (
     overlaps_itself,
 )
 from ..tensors.structure import Key
+from .batches import build_small
 from .reconstruct import TensorDecoder
 
 
@@ -59,7 +60,9 @@ class Destinations:
         message = extent_of(np.frombuffer(view, U8))
         return bytes(view) if any(map(message.meets, self._extents().values())) else view
 
-    def fill(self, stored: list[StoredTensor], base: Base | None, threads: int) -> None:
+    def fill(
+        self, message: memoryview, stored: list[StoredTensor], base: Base | None, threads: int
+    ) -> None:
         groups = self._sharing_memory()
         first = {*self._wrappers, *(key for group in groups for key in group)}
         # `out` may hold the base, under any name, so differences are built before any write.
@@ -73,20 +76,23 @@ class Destinations:
         wrapped = {key: aside.pop(key) for key in self._wrappers}
         if wrapped:
             self._fill_wrappers(wrapped)
-        for tensor in stored:
-            key = tensor.key
+        for tensor, built in build_small(message, stored, dense=True):
+            key, target = tensor.key, self._tensors[tensor.key]
             if key in aside:
-                _store(self._tensors[key], aside.pop(key))
-            elif key not in first:
-                memory = self._memories.get(key)
-                decoder = TensorDecoder(tensor, base, True, threads, memory)
-                if memory is None:
-                    _store(self._tensors[key], decoder.finish())
-                    continue
-                decoder.advance(last=True)
-                if not isinstance(self._tensors[key], np.ndarray):
+                _store(target, aside.pop(key))
+            elif key in first:
+                continue
+            elif (memory := self._memories.get(key)) is None:
+                decoded = built[1] if built else TensorDecoder(tensor, base, True, threads).finish()
+                _store(target, decoded)
+            else:
+                if built:
+                    memory[:] = built[1].ravel()
+                else:
+                    TensorDecoder(tensor, base, True, threads, memory).advance(last=True)
+                if not isinstance(target, np.ndarray):
                     # Autograd must learn of a write that went round it.
-                    sys.modules["torch"].autograd.graph.increment_version(self._tensors[key])
+                    sys.modules["torch"].autograd.graph.increment_version(target)
         # A wrapper hides its memory, so only now can it show that a plain tensor shares that.
         for key in wrapped if len(wrapped) < len(stored) else ():
             if from_torch(self._tensors[key]).tobytes() != wrapped[key].tobytes():

@@ -29,6 +29,7 @@ class TensorDecoder:
         dense: bool,
         threads: int,
         memory: Array | None = None,
+        unfinished: bool = False,
     ) -> None:
         self._tensor, self._threads = tensor, threads
         self._builder: TensorBuilder | None = None
@@ -42,7 +43,7 @@ class TensorDecoder:
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
-            if base_values is not None and tensor.segments and not tensor.segments[-1].last:
+            if base_values is not None and unfinished:
                 # The caller gets control back before the last segment, and may change the base.
                 base_values = base_values.copy()
             if memory is None:
@@ -55,10 +56,10 @@ class TensorDecoder:
     def advance(self, last: bool = False) -> None:
         if self._builder:
             try:
-                self._builder.build(self._tensor.segments, last)
+                self._builder.build(self._tensor.segments(), last)
             except (DecodeError, MemoryError) as error:
                 raise located(error, self._tensor) from error.__cause__
-            self._tensor.segments.clear()
+            self._tensor.forget_segments()
 
     def wait(self) -> None:
         """Afterwards no thread is at work on the tensor, so it can be copied."""
@@ -71,7 +72,7 @@ class TensorDecoder:
             self.advance(last=True)
             return convert(self.elements.reshape(header.shape))
         try:
-            positions, values = build_entries(header, self._tensor.segments, self._threads)
+            positions, values = build_entries(header, list(self._tensor.segments()), self._threads)
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
         return Sparse(convert(positions), convert(values), header.shape)

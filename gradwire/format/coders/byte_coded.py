@@ -1,8 +1,10 @@
 """Streams whose packed symbols go through a byte coder."""
 
+from collections.abc import Iterator
+
 from ...errors import CodecError
 from ...tensors.dtypes import Array, Buffer
-from ..wire.fields import Cursor, varint
+from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.refusals import refuse
 from .packed import pack, packed_size, unpack
 from .registry import NAME, find_coder
@@ -27,18 +29,27 @@ def write_byte_coded(symbols: Array, width: int, name: str) -> list[Buffer]:
     return [start + varint(len(payload)), payload]
 
 
+def parse_byte_coded(cursor: Cursor, width: int, id: int) -> Fields:
+    fields: Fields = id, width
+    if id == PLUG_IN:
+        start = cursor.skip(cursor.u8("coder name length"), "coder name")
+        name = str(cursor.body[start : cursor.at], "latin-1")
+        if not NAME.fullmatch(name):
+            raise refuse("coder-name", f"{name!r} is not a valid name for a coder")
+        fields += start, cursor.at
+    return (*fields, cursor.skip(cursor.varint("length"), "payload"), cursor.at)
+
+
 class ByteCoded(Stored):
     __slots__ = ("_coder", "coder")
 
-    def __init__(self, cursor: Cursor, count: int, width: int, id: int) -> None:
+    def __init__(
+        self, fields: Iterator[int], body: memoryview, count: int, width: int, id: int
+    ) -> None:
         self.count, self.width = count, width
-        if id == PLUG_IN:
-            name = str(cursor.take(cursor.u8("coder name length"), "coder name"), "latin-1")
-            if not NAME.fullmatch(name):
-                raise refuse("coder-name", f"{name!r} is not a valid name for a coder")
-        self.coder = name if id == PLUG_IN else NAMES[id]
-        self._coder = None if id == PLUG_IN and name in IDS else self.coder
-        self.payload = cursor.take(cursor.varint("length"), "payload")
+        self.coder = str(load_bytes(fields, body), "latin-1") if id == PLUG_IN else NAMES[id]
+        self._coder = None if id == PLUG_IN and self.coder in IDS else self.coder
+        self.payload = load_bytes(fields, body)
 
     def symbols(self) -> Array:
         why = f"the message needs the coder {self.coder!r}, which is not installed or registered"

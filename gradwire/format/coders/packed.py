@@ -1,10 +1,12 @@
 """The `none` coder: symbols packed at a fixed width."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import U8, Array, Buffer
-from ..wire.fields import Cursor
+from ..wire.fields import load_bytes
 from ..wire.refusals import checked
 from .stored import SPARE, SYMBOL_TYPES, Stored
 
@@ -41,9 +43,8 @@ class Packed(Stored):
     __slots__ = ()
     coder = "none"
 
-    def __init__(self, cursor: Cursor, count: int, width: int) -> None:
-        self.count, self.width = count, width
-        self.payload = cursor.take(packed_size(count, width), "packed symbols")
+    def __init__(self, fields: Iterator[int], body: memoryview, count: int, width: int) -> None:
+        self.count, self.width, self.payload = count, width, load_bytes(fields, body)
 
     def symbols(self) -> Array:
         return unpack(self.payload, self.count, self.width)

@@ -1,12 +1,13 @@
 """The `rans` coder: static, interleaved rANS over tokens, with one table for each context."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._kernels import NOTHING, native
 from ...tensors.dtypes import U8, U16, U32, Array
-from ..wire.fields import Cursor
+from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked
 from .rice import read_shift
 from .stored import SYMBOL_TYPES, Stored, Symbols, symbols_of
@@ -54,6 +55,18 @@ class RansPlan:
         return int(np.count_nonzero(frequencies)) + 4 * resolutions.size
 
 
+def parse_rans(cursor: Cursor, width: int) -> Fields:
+    """What follows the width, and any contexts."""
+    form = cursor.u8("rANS form")
+    if form >> 6:
+        raise cursor.unassigned("rans-form", "rANS form", form)
+    shift = read_shift(cursor, width)
+    side, words = cursor.varint("side length"), cursor.varint("word count")
+    side_at = cursor.skip(side, "tables and extra bits")
+    coded_at = cursor.skip((4 << (form & 7)) + 2 * words, "states and words")
+    return form, shift, side_at, coded_at, coded_at, cursor.at
+
+
 class Rans(Stored):
     """A stream of rANS-coded symbols in a message."""
 
@@ -61,16 +74,16 @@ class Rans(Stored):
     coder = "rans"
 
     def __init__(
-        self, cursor: Cursor, count: int, width: int, contexts: Contexts = NO_CONTEXTS
+        self,
+        fields: Iterator[int],
+        body: memoryview,
+        count: int,
+        width: int,
+        contexts: Contexts = NO_CONTEXTS,
     ) -> None:
         self.count, self.width, self._contexts = count, width, contexts
-        self._form = form = cursor.u8("rANS form")
-        if form >> 6:
-            raise cursor.unassigned("rans-form", "rANS form", form)
-        self._shift = read_shift(cursor, width)
-        side, words = cursor.varint("side length"), cursor.varint("word count")
-        self._side = cursor.take(side, "tables and extra bits")
-        self.payload = cursor.take((4 << (form & 7)) + 2 * words, "states and words")
+        self._form, self._shift = next(fields), next(fields)
+        self._side, self.payload = load_bytes(fields, body), load_bytes(fields, body)
 
     def symbols(self) -> Array:
         contexts, scratch = _ONE_TABLE, NOTHING

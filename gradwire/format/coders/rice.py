@@ -1,10 +1,12 @@
 """The `rice` coder. It has no table and no state, so it wins on short streams of small numbers."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import Array
-from ..wire.fields import Cursor
+from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked, refuse
 from .stored import SYMBOL_TYPES, Stored
 
@@ -18,14 +20,18 @@ def read_shift(cursor: Cursor, width: int) -> int:
     return shift
 
 
+def parse_rice(cursor: Cursor, width: int) -> Fields:
+    shift = read_shift(cursor, width)
+    return RICE, width, shift, cursor.skip(cursor.varint("length"), "Rice codes"), cursor.at
+
+
 class Rice(Stored):
     __slots__ = ("_shift",)
     coder = "rice"
 
-    def __init__(self, cursor: Cursor, count: int, width: int) -> None:
+    def __init__(self, fields: Iterator[int], body: memoryview, count: int, width: int) -> None:
         self.count, self.width = count, width
-        self._shift = read_shift(cursor, width)
-        self.payload = cursor.take(cursor.varint("length"), "Rice codes")
+        self._shift, self.payload = next(fields), load_bytes(fields, body)
 
     def symbols(self) -> Array:
         symbols = np.empty(self.count, SYMBOL_TYPES[self.width])

@@ -1,5 +1,6 @@
 """Reading a stream under any coder, and writing one under the coder asked for or the smallest."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,15 +8,17 @@ import numpy as np
 
 from ..._kernels import NOTHING, native
 from ...tensors.dtypes import I64, U8, U32, Array, Buffer
-from ..wire.fields import Cursor
+from ..wire.fields import Cursor, Fields
 from ..wire.refusals import refuse
-from .byte_coded import NAMES, PLUG_IN, ByteCoded, write_byte_coded
-from .packed import NONE, Packed
-from .rans import MAX_TABLES, NO_CONTEXTS, RANS, RANS_WITH_CONTEXTS, Contexts, Rans
-from .rice import RICE, Rice
+from .byte_coded import NAMES, PLUG_IN, ByteCoded, parse_byte_coded, write_byte_coded
+from .packed import NONE, Packed, packed_size
+from .rans import MAX_TABLES, NO_CONTEXTS, RANS, RANS_WITH_CONTEXTS, Contexts, Rans, parse_rans
+from .rice import RICE, Rice, parse_rice
 from .stored import Stored, symbols_of
 
 AUTO = "auto"
+
+_STORED: dict[int, type[Packed | Rice | Rans]] = {NONE: Packed, RICE: Rice, RANS: Rans}
 
 # The coders that the kernels write.
 _IN_KERNELS = {
@@ -43,7 +46,7 @@ class BatchContexts(NamedTuple):
 _NO_BATCH_CONTEXTS = BatchContexts(*(NOTHING,) * 6)
 
 
-def read_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -> Stored:
+def parse_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -> Fields:
     coder = cursor.u8("coder")
     if coder > RANS_WITH_CONTEXTS and coder not in NAMES and coder != PLUG_IN:
         raise cursor.unassigned("coder", "coder", coder)
@@ -51,19 +54,19 @@ def read_stream(cursor: Cursor, count: int, widest: int, nested: bool = False) -
     if width > widest:
         raise refuse("width", f"a stream has a width of {width}, where at most {widest} is allowed")
     if coder == NONE:
-        return Packed(cursor, count, width)
+        return NONE, width, cursor.skip(packed_size(count, width), "packed symbols"), cursor.at
     if coder == RANS:
-        return Rans(cursor, count, width)
+        return (RANS, width) + parse_rans(cursor, width)
     if coder == RICE:
-        return Rice(cursor, count, width)
+        return parse_rice(cursor, width)
     if coder != RANS_WITH_CONTEXTS:
-        return ByteCoded(cursor, count, width, coder)
+        return parse_byte_coded(cursor, width, coder)
     if nested:
         raise refuse("contexts", "the classes of a stream have contexts of their own")
-    return Rans(cursor, count, width, _read_contexts(cursor, count))
+    return (coder, width) + _parse_contexts(cursor, count) + parse_rans(cursor, width)
 
 
-def _read_contexts(cursor: Cursor, count: int) -> Contexts:
+def _parse_contexts(cursor: Cursor, count: int) -> Fields:
     columns = cursor.varint("context columns")
     if not columns or count % columns:
         raise refuse("contexts", f"{count} symbols do not make rows of {columns}")
@@ -71,8 +74,23 @@ def _read_contexts(cursor: Cursor, count: int) -> Contexts:
     if not 1 <= tables <= MAX_TABLES:
         raise refuse("contexts", f"a stream has {tables} tables, not 1 to {MAX_TABLES}")
     floor = cursor.u8("floor")
-    row_classes = read_stream(cursor, count // columns, 8, nested=True)
-    return Contexts(row_classes, read_stream(cursor, columns, 8, nested=True), tables, floor)
+    row_classes = parse_stream(cursor, count // columns, 8, nested=True)
+    return (columns, tables, floor) + row_classes + parse_stream(cursor, columns, 8, nested=True)
+
+
+def load_stream(fields: Iterator[int], body: memoryview, count: int) -> Stored:
+    coder, width = next(fields), next(fields)
+    if coder in _STORED:
+        return _STORED[coder](fields, body, count, width)
+    if coder != RANS_WITH_CONTEXTS:
+        return ByteCoded(fields, body, count, width, coder)
+    columns, tables, floor = next(fields), next(fields), next(fields)
+    classes = load_stream(fields, body, count // columns), load_stream(fields, body, columns)
+    return Rans(fields, body, count, width, Contexts(*classes, tables, floor))
+
+
+def read_stream(cursor: Cursor, count: int, widest: int) -> Stored:
+    return load_stream(iter(parse_stream(cursor, count, widest)), cursor.body, count)
 
 
 def write_stream(

@@ -1,13 +1,14 @@
 """The `bitmap` encoding: a bit for each position of the range."""
 
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import I64, U8, Array, Buffer
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields
 from ..wire.limits import MAX_SPAN
 from ..wire.refusals import checked, refuse
 from .positions import Positions
@@ -32,9 +33,15 @@ class Bitmap(Positions):
     id, name, max_span = 4, "bitmap", MAX_SPAN
 
     @classmethod
-    def read(cls, cursor: Cursor, start: int, span: int, count: int) -> Self:
+    def parse(cls, cursor: Cursor, span: int, count: int) -> Fields:
         check_span(span)
-        return cls(start, span, count, stream=read_stream(cursor, (span + 7) >> 3, 8))
+        return parse_stream(cursor, (span + 7) >> 3, 8)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, start: int, span: int, count: int
+    ) -> Self:
+        return cls(start, span, count, None, load_stream(fields, body, (span + 7) >> 3))
 
     def _decode(self) -> Array:
         assert self.stream

@@ -1,13 +1,14 @@
 """Encodings with one symbol for each position: `int32`, `int64` and `delta`."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Self
 
 import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import I64, U32, U64, UNSIGNED, Array, Buffer
-from ..coders.streams import AUTO, read_stream, write_stream
-from ..wire.fields import Cursor
+from ..coders.streams import AUTO, load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields
 from ..wire.refusals import checked
 from .positions import Positions
 
@@ -18,8 +19,14 @@ class Listed(Positions):
     gaps: ClassVar[bool] = False
 
     @classmethod
-    def read(cls, cursor: Cursor, start: int, span: int, count: int) -> Self:
-        return cls(start, span, count, stream=read_stream(cursor, count, cls.width))
+    def parse(cls, cursor: Cursor, span: int, count: int) -> Fields:
+        return parse_stream(cursor, count, cls.width)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, start: int, span: int, count: int
+    ) -> Self:
+        return cls(start, span, count, None, load_stream(fields, body, count))
 
     def _decode(self) -> Array:
         assert self.stream

@@ -1,9 +1,11 @@
 """What every sparse index encoding provides."""
 
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import ClassVar, Self
 
 from ...tensors.dtypes import Array, Buffer
 from ..coders.stored import Stored
+from ..wire.fields import Cursor, Fields
 
 
 class Positions:
@@ -25,6 +27,16 @@ class Positions:
     ) -> None:
         self.start, self.span, self.count = start, span, count
         self.known, self.stream = known, stream
+
+    @classmethod
+    def parse(cls, cursor: Cursor, span: int, count: int) -> Fields:
+        raise NotImplementedError
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, start: int, span: int, count: int
+    ) -> Self:
+        raise NotImplementedError
 
     def array(self) -> Array:
         """As int64. Decoded afresh each time, so that a parsed message stays small."""

@@ -1,10 +1,11 @@
 """The `seeded` encoding: both sides draw the positions from eight bytes."""
 
+from collections.abc import Iterator
 from typing import Self
 
 from ..._kernels import native
 from ...tensors.dtypes import Array, Buffer
-from ..wire.fields import Cursor
+from ..wire.fields import Cursor, Fields
 from ..wire.limits import MAX_SPAN
 from .bitmap import check_span, empty_bitmap, set_bits
 from .positions import Positions
@@ -21,9 +22,15 @@ class Seeded(Positions):
         self.known = self._decode() if draw else None
 
     @classmethod
-    def read(cls, cursor: Cursor, start: int, span: int, count: int) -> Self:
+    def parse(cls, cursor: Cursor, span: int, count: int) -> Fields:
         check_span(span)
-        return cls(start, span, count, cursor.u64("seed"))
+        return (cursor.u64("seed"),)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, start: int, span: int, count: int
+    ) -> Self:
+        return cls(start, span, count, next(fields))
 
     def _decode(self) -> Array:
         bitmap = empty_bitmap(self.span)

@@ -1,6 +1,6 @@
 """The `affine` block: integer codes, with a scale and an integer zero point for each group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +8,8 @@ import numpy as np
 from ..._kernels import native
 from ...tensors.dtypes import F64, U8, U64, Array, Buffer
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor, varint
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.refusals import checked, refuse
 from .block import Block, read_group, saturated
 
@@ -34,16 +34,26 @@ class AffineBlock(Block):
         self.zero_points, self.codes, self.width = zero_points, codes, width
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         group = read_group(cursor, count)
         groups = -(-count // group)
-        widest = 8 * working.itemsize - 1
+        widest = 8 * real_size - 1
         shared = cursor.varint("shared zero")
         if shared > 1 << widest:
             raise refuse("zero-point", f"a zero point has more than {widest} bits")
-        scales = cursor.take(groups * working.itemsize, "scales")
-        zeros = np.array([shared - 1], U64) if shared else read_stream(cursor, groups, widest)
-        return cls(count, group, scales, zeros, read_stream(cursor, count, CODE_BITS))
+        fields: Fields = group, shared, cursor.skip(groups * real_size, "scales"), cursor.at
+        if not shared:
+            fields += parse_stream(cursor, groups, widest)
+        return fields + parse_stream(cursor, count, CODE_BITS)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
+        group, shared, scales = next(fields), next(fields), load_bytes(fields, body)
+        groups = -(-count // group)
+        zeros = np.array([shared - 1], U64) if shared else load_stream(fields, body, groups)
+        return cls(count, group, scales, zeros, load_stream(fields, body, count))
 
     def write(self, coder: str) -> list[Buffer]:
         zeros = symbols_of(self.zero_points)

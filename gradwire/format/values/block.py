@@ -1,14 +1,14 @@
 """What every value block provides. One class serves both ways, so an encoder can see what a
 decoder will get without parsing its own output."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ...tensors.dtypes import Array, Buffer, DType
 from ..coders.stored import Symbols
-from ..wire.fields import Cursor
+from ..wire.fields import Cursor, Fields
 from ..wire.limits import MAX_ENTRIES
 from ..wire.refusals import refuse
 
@@ -19,7 +19,8 @@ class Block:
     __slots__ = ("count",)
     id: ClassVar[int]
     name: ClassVar[str]
-    # Whether it has `elements`, bit for bit, as `replace` and `offset` layers need.
+    # Whether it has `elements`, bit for bit, as `replace` and `offset` layers need. The first of
+    # its parsed fields is then the id of their dtype.
     is_exact: ClassVar[bool] = False
     # Whether it is a product of factors: dense, and as small for any number of values.
     is_factored: ClassVar[bool] = False
@@ -29,7 +30,14 @@ class Block:
     rank: int | None = None
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
+        """`real_size` is the bytes of a value in the working type."""
+        raise NotImplementedError
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
         raise NotImplementedError
 
     def write(self, coder: str) -> list[Buffer]:

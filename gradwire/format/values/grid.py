@@ -1,6 +1,6 @@
 """The `grid` block: signed multiples of one step, with centroids and an optional trellis."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +9,8 @@ from ..._kernels import native
 from ...tensors.dtypes import U8, Array, Buffer
 from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked
 from .block import Block
 
@@ -35,13 +35,19 @@ class GridBlock(Block):
         self.codes, self.contexts = codes, contexts
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         form = cursor.u8("grid form")
         if form >> 3:
             raise cursor.unassigned("grid-form", "grid form", form)
-        magnitudes = cursor.take((1 + (form & 3)) * working.itemsize, "step and centroids")
-        codes = read_stream(cursor, count, CODE_BITS)
-        return cls(count, np.frombuffer(magnitudes, working), bool(form & _TRELLIS), codes)
+        magnitudes = cursor.skip((1 + (form & 3)) * real_size, "step and centroids")
+        return (form & _TRELLIS, magnitudes, cursor.at) + parse_stream(cursor, count, CODE_BITS)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
+        trellis, magnitudes = bool(next(fields)), np.frombuffer(load_bytes(fields, body), working)
+        return cls(count, magnitudes, trellis, load_stream(fields, body, count))
 
     def write(self, coder: str) -> list[Buffer]:
         form = self.magnitudes.size - 1 | _TRELLIS * self.trellis

@@ -1,7 +1,7 @@
 """The `lowrank` block: a product of integer factors, so every decoder sums to the same bits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -13,8 +13,8 @@ from ...tensors.dtypes import U8, U16, U32, Array, Buffer
 from ...threads import run_in_order
 from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor, varint
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.limits import MAX_ENTRIES
 from ..wire.refusals import refuse
 from .block import Block
@@ -44,7 +44,7 @@ class LowRankBlock(Block):
         self.contexts = contexts
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         columns = cursor.varint("columns")
         if not columns or count % columns:
             raise refuse("lowrank-shape", f"{count} values do not make rows of {columns}")
@@ -53,10 +53,21 @@ class LowRankBlock(Block):
             raise cursor.limits.exceeded("max_factor_rank", rank)
         if not 1 <= rank <= min(rows, columns) or rank * max(rows, columns) > MAX_ENTRIES:
             raise refuse("lowrank-shape", f"{rows} by {columns} cannot have factors of rank {rank}")
-        scale = np.frombuffer(cursor.take(working.itemsize, "scale"), working)
-        weights = read_stream(cursor, rank, WEIGHT_BITS)
-        left = read_stream(cursor, rank * rows, FACTOR_BITS)
-        right = read_stream(cursor, rank * columns, FACTOR_BITS)
+        return (
+            (columns, rank, cursor.skip(real_size, "scale"), cursor.at)
+            + parse_stream(cursor, rank, WEIGHT_BITS)
+            + parse_stream(cursor, rank * rows, FACTOR_BITS)
+            + parse_stream(cursor, rank * columns, FACTOR_BITS)
+        )
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
+        columns, rank = next(fields), next(fields)
+        rows, scale = count // columns, np.frombuffer(load_bytes(fields, body), working)
+        weights, left = load_stream(fields, body, rank), load_stream(fields, body, rank * rows)
+        right = load_stream(fields, body, rank * columns)
         return cls(rows, columns, rank, scale, (weights, left, right))
 
     def write(self, coder: str) -> list[Buffer]:

@@ -1,6 +1,6 @@
 """The `raw` block: elements as they are, or split into byte planes that are coded one by one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +8,8 @@ import numpy as np
 from ..._kernels import NOTHING, native
 from ...tensors.dtypes import BOOL, BY_NUMPY, DTYPES, U8, Array, Buffer, DType, widen
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked, refuse
 from .block import Block
 
@@ -33,18 +33,30 @@ class RawBlock(Block):
         self._shrink = shrink
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
-        self = cls.__new__(cls)
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         form = cursor.u8("raw form")
-        if form & ~_PLANES >= len(DTYPES):
-            raise cursor.unassigned("dtype", "dtype", form & ~_PLANES)
-        self.count = count
-        self.dtype = dtype = DTYPES[form & ~_PLANES]
-        if form & _PLANES:
+        id = form & ~_PLANES
+        if id >= len(DTYPES):
+            raise cursor.unassigned("dtype", "dtype", id)
+        size = DTYPES[id].size
+        fields: Fields = id, size, form & _PLANES
+        if not form & _PLANES:
+            return fields + (cursor.skip(count * size, "elements"), cursor.at)
+        for _ in range(size):
+            fields += parse_stream(cursor, count, 8)
+        return fields
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
+        self = cls.__new__(cls)
+        self.count, self.dtype, size = count, DTYPES[next(fields)], next(fields)
+        if next(fields):
             self._elements = None
-            self._planes = [read_stream(cursor, count, 8) for _ in range(dtype.size)]
+            self._planes = [load_stream(fields, body, count) for _ in range(size)]
         else:
-            self._elements = np.frombuffer(cursor.take(count * dtype.size, "elements"), dtype.numpy)
+            self._elements = np.frombuffer(load_bytes(fields, body), self.dtype.numpy)
             self._planes = []
         return self
 

@@ -1,6 +1,6 @@
 """The `table` block: codes into a list of values, with one list for each group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +8,8 @@ import numpy as np
 from ..._kernels import native
 from ...tensors.dtypes import F64, U8, Array, Buffer
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import read_stream, write_stream
-from ..wire.fields import Cursor, varint
+from ..coders.streams import load_stream, parse_stream, write_stream
+from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.refusals import checked, refuse
 from .block import Block, read_group, saturated
 
@@ -30,14 +30,21 @@ class TableBlock(Block):
         return cls(codes.size, codes.size, table.size, table, codes)
 
     @classmethod
-    def read(cls, cursor: Cursor, count: int, working: np.dtype[Any]) -> Self:
+    def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         group = read_group(cursor, count)
         size = cursor.varint("table size")
         if not 1 <= size <= MAX_SIZE:
             raise refuse("table-size", f"a table has {size} entries, not 1 to {MAX_SIZE}")
-        tables = cursor.take(-(-count // group) * size * working.itemsize, "tables")
-        codes = read_stream(cursor, count, CODE_BITS)
-        return cls(count, group, size, np.frombuffer(tables, working), codes)
+        tables = cursor.skip(-(-count // group) * size * real_size, "tables")
+        return (group, size, tables, cursor.at) + parse_stream(cursor, count, CODE_BITS)
+
+    @classmethod
+    def load(
+        cls, fields: Iterator[int], body: memoryview, count: int, working: np.dtype[Any]
+    ) -> Self:
+        group, size = next(fields), next(fields)
+        tables = np.frombuffer(load_bytes(fields, body), working)
+        return cls(count, group, size, tables, load_stream(fields, body, count))
 
     def write(self, coder: str) -> list[Buffer]:
         fields = varint(self.group if self.group < self.count else 0) + varint(self.size)

@@ -1,5 +1,6 @@
 """The fields of a record's body. Each read names its field, for errors and for annotated dumps."""
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 from ...errors import DecodeError
@@ -9,6 +10,17 @@ from .refusals import refuse
 T = TypeVar("T")
 
 FIRST_VERSION = 1
+
+# What each `parse` of a segment gives: its checked fields, with every run of bytes as a place in
+# the record's body. They are plain integers so that they cost little, and a kernel can take them
+# as they are (`_kernels/c/parsed.h`). Each `load` takes the same integers, and makes an object.
+Fields = tuple[int, ...]
+
+
+def load_bytes(fields: Iterator[int], body: memoryview) -> memoryview:
+    """The run of bytes whose start and end come next."""
+    return body[next(fields) : next(fields)]
+
 
 _ONE_BYTE = [bytes([value]) for value in range(128)]
 
@@ -58,6 +70,9 @@ class Cursor:
             if value < 0x80:
                 self.at = at + 1
                 return value
+            if 0 < (byte := body[at + 1]) < 0x80:
+                self.at = at + 2
+                return value & 0x7F | byte << 7
             value &= 0x7F
             for shift in (7, 14, 21, 28, 35, 42, 49, 56, 63):
                 at += 1
@@ -81,6 +96,14 @@ class Cursor:
         self.at = at + size
         return piece
 
+    def skip(self, size: int, field: str) -> int:
+        """Like `take`, but gives where the bytes start. They end at `at`."""
+        at = self.at
+        if at + size > len(self.body):
+            raise self._short(field)
+        self.at = at + size
+        return at
+
     def u64(self, field: str) -> int:
         return int.from_bytes(self.take(8, field), "little")
 
@@ -88,7 +111,7 @@ class Cursor:
         """The entry of a registry that the next byte names."""
         id = self.u8(field)
         if id >= len(table):
-            raise self.unassigned(refusal, field, id, self.origin + self.at - 1)
+            raise self.unknown_id(refusal, field, id)
         return table[id]
 
     def finish(self) -> None:
@@ -98,6 +121,10 @@ class Cursor:
 
     def unassigned(self, refusal: str, field: str, id: int, at: int | None = None) -> DecodeError:
         return unassigned(refusal, field, id, self.version, at)
+
+    def unknown_id(self, refusal: str, field: str, id: int) -> DecodeError:
+        """For the byte just read."""
+        return self.unassigned(refusal, field, id, self.origin + self.at - 1)
 
     def _short(self, field: str) -> DecodeError:
         return refuse("body-short", f"the {field} runs past its record", self.origin + self.at)

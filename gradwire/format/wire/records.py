@@ -27,6 +27,8 @@ HEADER_FIELDS = {"record link": 4, "record checksum": 4, "record length": 3, "re
 HEADER = struct.Struct("<IQ")
 HEADER_BYTES = HEADER.size
 CHECKED_FROM = 8
+# What lies there: the length and kind as one integer.
+LENGTH_AND_KIND = struct.Struct("<I")
 MAX_LENGTH = (1 << 24) - 1
 DIGEST_BYTES = 32
 
@@ -86,6 +88,12 @@ def check_optional_length(kind: int, length: int, limits: Limits, offset: int) -
     """An optional record that a reader keeps has a limit of its own."""
     if kind == METADATA and length > limits.max_metadata_bytes:
         raise limits.exceeded("max_metadata_bytes", length).at(None, offset)
+
+
+def check_length(kind: int, length: int, limits: Limits, offset: int) -> None:
+    if length > limits.max_record_bytes:
+        raise limits.exceeded("max_record_bytes", length).at(None, offset)
+    check_optional_length(kind, length, limits, offset)
 
 
 def leading_number(body: memoryview) -> int:
@@ -164,10 +172,7 @@ class ChainReader:
             raise refuse("link", why, self.offset)
         self._link, self._fields = link, fields
         length: int = fields >> 32 & MAX_LENGTH
-        if length > self._limits.max_record_bytes:
-            raise self._limits.exceeded("max_record_bytes", length).at(None, self.offset)
-        if fields >> 56 >= FIRST_OPTIONAL:
-            check_optional_length(fields >> 56, length, self._limits, self.offset)
+        check_length(fields >> 56, length, self._limits, self.offset)
         return HEADER_BYTES + length
 
     def body(self, data: memoryview, at: int, end: int) -> int:
@@ -176,3 +181,9 @@ class ChainReader:
             raise refuse("checksum", "a record is damaged: its checksum is wrong", self.offset)
         self.offset += end - at
         return self._fields >> 56
+
+    def pass_intact(self, data: memoryview) -> int:
+        """Moves past a whole message's records up to the first that is not intact, and gives its
+        offset. Their lengths are still to be checked against the limits."""
+        self.offset, self._link = native.intact_records(data, self.offset, self._link)
+        return self.offset

@@ -184,8 +184,7 @@ class _Salvager:
         except DecodeError as error:
             self._lose(error)
         if self._tensor and self._gap:
-            segment = self._tensor.segments[-1]
-            self._losses.append((before, (segment.layer, segment.start)))
+            self._losses.append((before, self._tensor.latest_start))
         self._gap = False
 
     def _lose(self, cause: DecodeError | str) -> None:
