@@ -52,6 +52,69 @@ def affine_expand(
     """Writes the decoded values to `sum`, or adds them. `scales` has a real for each group, and
     `zero_points` a zigzagged integer for each group or one for all."""
 
+# api/batches.h
+
+def energy_of_each(
+    values: NDArray[np.float32 | np.float64],
+    ends: NDArray[np.uint64 | np.int64],
+    energies: NDArray[np.float64],
+) -> int:
+    """The sum of squares of each part."""
+
+def zeros_in_each(
+    elements: _Buffer,
+    size: int,
+    ends: NDArray[np.uint64 | np.int64],
+    flags: _Buffer,
+) -> int:
+    """Whether a sample of each part shows that over a sixth of its elements, of `size` bytes, have
+    no bit set."""
+
+def largest_of_each(
+    values: NDArray[np.float32 | np.float64],
+    ends: NDArray[np.uint64 | np.int64],
+    ks: NDArray[np.uint64 | np.int64],
+    positions: NDArray[np.uint64 | np.int64],
+    kept: NDArray[np.float32 | np.float64],
+    kept_ends: NDArray[np.uint64 | np.int64],
+) -> int:
+    """`largest`, with a k for each part. The outputs need room for every k, and for `largest_bound`
+    of any one part. Gives how many it copied."""
+
+def gaps_of_each(
+    positions: NDArray[np.uint64 | np.int64],
+    ends: NDArray[np.uint64 | np.int64],
+    gaps: _Buffer,
+) -> int:
+    """`gaps_encode`, from 0."""
+
+def affine_quantize_each(
+    values: NDArray[np.float32 | np.float64],
+    ends: NDArray[np.uint64 | np.int64],
+    group: int,
+    levels: int,
+    symmetric: bool,
+    scales: NDArray[np.float32 | np.float64],
+    zero_points: _Buffer,
+    group_ends: NDArray[np.uint64 | np.int64],
+    codes: _Buffer,
+    decoded: NDArray[np.float32 | np.float64],
+) -> int:
+    """`affine_quantize` to the nearest level. A `group` of 0 is the whole part. `decoded`, unless
+    it is empty, gets what the codes stand for. Gives how many groups there are."""
+
+def subtract_from_each(
+    sent: NDArray[np.float32 | np.float64],
+    sent_ends: NDArray[np.uint64 | np.int64],
+    sparse: bool,
+    positions: NDArray[np.uint64 | np.int64],
+    x: NDArray[np.float32 | np.float64],
+    ends: NDArray[np.uint64 | np.int64],
+    energies: NDArray[np.float64],
+) -> int:
+    """Takes the values `sent` off each part of x, saturating: at `positions`, unless they are all
+    there. `energies` has each part's sum of squares, before and after."""
+
 # api/build_tensors.h
 
 def build_tensors(
@@ -441,6 +504,13 @@ def rice_encode(symbols: _Buffer, width: int, shift: int, out: _Buffer) -> int:
 
 def rice_decode(data: _Buffer, width: int, shift: int, symbols: _Buffer) -> int:
     """Fills `symbols`, and refuses data that they do not use up exactly."""
+
+# api/sealing.h
+
+def seal_records(records: _Buffer, offset: int, previous: int) -> int:
+    """Fills in the checksum and the link of each of these records, whose lengths and kinds are in
+    place. The first lies at `offset` of its message, after the link `previous`. Gives the last
+    link. /"""
 
 # api/select.h
 

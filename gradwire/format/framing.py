@@ -28,6 +28,17 @@ def segment_record(number: int, segment: EncodedSegment | bytes, last: bool) -> 
     return seal(records.SEGMENT, [varint(number), *_finished(segment, last)])
 
 
+def hold_tensor(
+    chain: ChainWriter, header: Header, number: int, name: bytes, segments: Sequence[bytes]
+) -> None:
+    """All the records of a tensor whose segments are written already."""
+    kind, start = records.TENSOR, header.write(number, name)
+    for segment in segments[:-1]:
+        chain.hold(kind, start + segment)
+        kind, start = records.SEGMENT, varint(number)
+    chain.hold(kind, start + as_last(segments[-1]) if segments else start)
+
+
 def _finished(segment: EncodedSegment | bytes, last: bool) -> list[Buffer]:
     if isinstance(segment, bytes):
         return [as_last(segment) if last else segment]

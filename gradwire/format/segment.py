@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 from ..tensors.dtypes import DTYPES, UNSIGNED, Buffer, DType
@@ -14,6 +15,7 @@ from .wire.limits import MAX_ENTRIES
 from .wire.refusals import refuse
 
 _LAYER, _UNASSIGNED, _WHOLE, _LAST = 0x0F, 0x30, 0x40, 0x80
+_LAST_HEADS = [bytes((head | _LAST,)) for head in range(256)]
 
 
 @dataclass(slots=True)
@@ -49,7 +51,13 @@ class EncodedSegment:
 
 def as_last(start: bytes) -> bytes:
     """The start of a segment, marked as its tensor's last."""
-    return bytes((start[0] | _LAST,)) + start[1:]
+    return _LAST_HEADS[start[0]] + start[1:]
+
+
+@lru_cache(maxsize=1024)
+def whole_segment_fields(encoding: int, block: int, count: int) -> bytes:
+    """What precedes the positions and the block, in a first layer's only segment."""
+    return bytes((_WHOLE, encoding, block)) + (b"" if encoding == DENSE else varint(count))
 
 
 def write_segment(

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from .._kernels import native
 from ..format.header import OFFSET, REPLACE, Header
 from ..tensors.arrays import Source
-from ..tensors.dtypes import BOOL, UNSIGNED, Array, nonzero_bits
+from ..tensors.dtypes import BOOL, I64, UNSIGNED, Array, nonzero_bits
 from .context import Context
 from .entries import Entries
 from .plan import NoRounding, Plan, SegmentPlan
@@ -12,7 +13,6 @@ from .segments import ENCODINGS, cut
 
 # Elements and their planes together stay in the L2 cache.
 _SEGMENT_BYTES = 1 << 19
-_SAMPLE = 256
 
 _PLAIN, _SHRUNK = NoRounding(False), NoRounding(True)
 
@@ -23,7 +23,7 @@ def plan_exact(context: Context, source: Source, base: Array | None, shrink: boo
         kind, entries = _difference(source.dense(), base, context)
     dtype, sparse, based = context.dtype, entries.positions is not None, base is not None
     length = _SEGMENT_BYTES // dtype.size
-    if shrink and not sparse and dtype.size > 1 and _has_zeros(entries.values):
+    if shrink and not sparse and have_zeros(entries.values, np.array([context.size], I64))[0]:
         segments, sparse = _without_zeros(entries.values, context, length), True
     else:
         segments = cut(0, entries, _SHRUNK if shrink else _PLAIN, context, length)
@@ -45,12 +45,13 @@ def _difference(values: Array, base: Array, context: Context) -> tuple[int, Entr
     return OFFSET, Entries(codes)
 
 
-def _has_zeros(values: Array) -> bool:
-    """A zero costs something in each plane, so leaving zeros out pays once a sixth are zero."""
-    if values.size < 16:
-        return False
-    sample = values[:: values.size // _SAMPLE | 1].copy()
-    return 6 * int(np.count_nonzero(nonzero_bits(sample))) < 5 * sample.size
+def have_zeros(values: Array, ends: Array) -> bytearray:
+    """For each part of the values, whether leaving its zeros out pays. A zero costs something in
+    each plane, so it does once a sixth are zero."""
+    flags = bytearray(ends.size)
+    if values.itemsize > 1:
+        native.zeros_in_each(values, values.itemsize, ends, flags)
+    return flags
 
 
 def _without_zeros(values: Array, context: Context, length: int) -> list[SegmentPlan]:

@@ -21,6 +21,8 @@ ENCODINGS: dict[str, type[Positions]] = {
     "bitmap": Bitmap,
 }
 _SAMPLE = 1 << 11
+# Below this density gaps always win, and above it a bitmap is short enough to try.
+BITMAP_DENSITY = 0.25
 
 
 def cut(
@@ -68,7 +70,7 @@ def encode_segment(plan: SegmentPlan | EncodedSegment | bytes, context: Context)
         positions, values = places + start, values[places]
     where: Positions | None
     where, index = (
-        _smallest_positions(start, span, positions, context)
+        smallest_positions(start, span, positions, context)
         if isinstance(positions, np.ndarray)
         else (positions, None)
     )
@@ -78,14 +80,17 @@ def encode_segment(plan: SegmentPlan | EncodedSegment | bytes, context: Context)
     return write_segment(segment, context.size, context.coder, index)
 
 
-def _smallest_positions(
+def smallest_positions(
     start: int, span: int, known: Array, context: Context
 ) -> tuple[Positions, list[Buffer] | None]:
     """The encoding that the codec names; else gaps, unless a bitmap turns out smaller. Its bytes
     come with it if they had to be written to tell."""
     positions = ENCODINGS[context.index_encoding](start, span, known.size, known)
-    # Below this density gaps always win, and above it a bitmap is short enough to try.
-    if context.index_encoding != "auto" or 4 * known.size < span or span > Bitmap.max_span:
+    if (
+        context.index_encoding != "auto"
+        or known.size < BITMAP_DENSITY * span
+        or span > Bitmap.max_span
+    ):
         return positions, None
     bitmap = Bitmap(start, span, known.size, known)
     as_bitmap = bitmap.write(context.coder)

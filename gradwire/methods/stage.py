@@ -14,6 +14,7 @@ from ..format.values.block import saturated
 from ..format.values.table import MAX_SIZE
 from ..tensors.dtypes import F64, I64, Array, widen
 from ..tensors.statistics import largest, require_finite
+from .batch import Batch, Blocks
 from .context import Context
 from .entries import Entries
 from .options import Method
@@ -27,6 +28,11 @@ _ORDER = ("transform", "selector", "quantizer", "index", "coder")
 
 
 class Stage(Method):
+    @property
+    def takes_batches(self) -> bool:
+        """Whether it can take many small tensors at once, with the result that each has alone."""
+        return False
+
     def __add__(self, other: "Stage | Codec | str") -> "Codec":
         return Codec.of(self) + other
 
@@ -76,6 +82,10 @@ class Selector(Stage):
             raise CodecError(f"{self} selected an index twice, or one that is out of range")
         return entries.subset(places.astype(I64))
 
+    def choose_batch(self, batch: Batch) -> Batch:
+        """`choose` for whole tensors in the working type, if it `takes_batches`."""
+        raise NotImplementedError
+
 
 class Quantizer(Stage):
     """Rounds values. A quantizer from outside the package defines `quantize`."""
@@ -117,6 +127,11 @@ class Quantizer(Stage):
             raise CodecError(f"{self} gave a code that is not one of its {levels.size} levels")
         table = saturated(levels, context.dtype.working)
         return GivenCodes(table, codes.astype(code_type(levels.size)))
+
+    def write_batch(self, batch: Batch, decode: bool) -> Blocks:
+        """One block for each tensor, none of them empty, if it `takes_batches`. It refuses
+        non-finite values. The blocks need their `values` only with `decode`."""
+        raise NotImplementedError
 
 
 class Layered(Stage):
@@ -223,6 +238,17 @@ class Codec:
         last = self.quantizer
         exact = last is None or (isinstance(last, Quantizer) and last.is_exact)
         return exact and not (self.transform or self.selector)
+
+    @cached_property
+    def shrinks(self) -> bool:
+        """Whether it tries to save bytes on the tensors that it keeps exactly."""
+        last = self.quantizer
+        return last.shrinks if self.is_exact and isinstance(last, Quantizer) else True
+
+    @cached_property
+    def takes_batches(self) -> bool:
+        """Whether small tensors can go through it together."""
+        return all(isinstance(one, Stage) and one.takes_batches for one in self._stages().values())
 
     @cached_property
     def spans_tensors(self) -> bool:

@@ -21,7 +21,7 @@ def unpack(tensors: Any) -> tuple[int, Iterable[tuple[Key, Any]]]:
     if isinstance(tensors, Mapping):
         return MAPPING, tensors.items()
     if isinstance(tensors, list | tuple):
-        return LIST, enumerate(tensors)
+        return LIST, list(enumerate(tensors))
     return SINGLE, [(0, tensors)]
 
 

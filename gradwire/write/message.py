@@ -1,7 +1,7 @@
 """One message being written: what `encode`, `Writer` and `Encoder` have in common."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from numbers import Integral
@@ -10,7 +10,7 @@ from typing import Any
 from .._kernels import ieee
 from ..errors import GradwireError, InputError
 from ..format.base import Base
-from ..format.framing import segment_record, start_message, tensor_record
+from ..format.framing import hold_tensor, segment_record, start_message, tensor_record
 from ..format.segment import EncodedSegment, Segment
 from ..format.wire.fields import varint
 from ..format.wire.metadata import pack_metadata
@@ -23,7 +23,9 @@ from ..tensors.dtypes import Buffer
 from ..tensors.inputs import read_tensor
 from ..tensors.structure import MAPPING, Key, name_bytes
 from ..threads import run_in_order, thread_count
-from .planning import Job, plan_alone, plan_together, read_all
+from .batches import planned_in_batches
+from .job import Feedback, Job
+from .planning import plan_alone, plan_together, read_all
 from .ties import Ties
 
 # A record that lacks only its place in the message, and the segment that it holds.
@@ -77,26 +79,39 @@ class MessageWriter:
         self._chain = start_message(write, self._preamble, self._metadata, self._digest)
 
     def plans(
-        self,
-        items: Iterable[tuple[Key, Any]],
-        rules: Rules,
-        add_residual: Callable[[Job], Job] | None = None,
+        self, items: Iterable[tuple[Key, Any]], rules: Rules, feedback: Feedback | None = None
     ) -> Iterator[tuple[Job, Plan]]:
-        """Tensors are read one at a time, unless a budget needs to see them together."""
+        """Tensors are read a few at a time, and a lazy mapping's one at a time, unless a budget
+        needs to see them together."""
         ties = Ties(items, self._base)
-        planned: dict[int, Plan] = {}
-        jobs: Iterable[Job]
-        jobs = (self._job(*item, n, rules, ties) for n, item in enumerate(items, self.count))
-        jobs = map(add_residual, jobs) if add_residual else jobs
+        jobs: Iterable[Job] = self._jobs(items, rules, ties, feedback)
         if rules.may_span:
             jobs = read_all(jobs) if ties.lazy else list(jobs)
-            planned = plan_together(jobs, rules.only, self._framing(len(jobs)))
+            spanning = [job for job in jobs if job.rule.codec.spans_tensors]
+            if feedback and not ties.lazy:
+                feedback.add(spanning)
+            plan_together(spanning, rules.only, self._framing(len(jobs)))
+        # A lazy mapping may give the next tensor in this one's memory.
+        if not ties.lazy and not (rules.only and not rules.only.codec.takes_batches):
+            jobs = planned_in_batches(jobs, feedback)
         for job in jobs:
             try:
-                number = job.context.number
-                yield job, planned.pop(number) if number in planned else plan_alone(job)
+                if feedback and not (job.plan or job.x):
+                    feedback.add([job])
+                plan, job.plan = job.plan or plan_alone(job), None
             except GradwireError as error:
                 raise error.at(job.context.name) from error.__cause__
+            yield job, plan
+
+    def write(self, context: Context, plan: Plan) -> Sequence[Segment | bytes]:
+        """Writes one tensor, perhaps only with the next. Gives its segments if they are needed."""
+        segments: Any = plan.segments
+        for segment in segments:
+            if type(segment) is not bytes:
+                return self.add(self.records(context, plan), context.needs_reconstruction)
+        hold_tensor(self._chain, plan.header, context.number, _name(context), segments)
+        self.count += 1
+        return list(segments)
 
     def records(self, context: Context, plan: Plan) -> Iterator[Record]:
         """A tensor's records in order. Threads encode a few ahead."""
@@ -130,25 +145,37 @@ class MessageWriter:
     ) -> int:
         self.start(write)
         for job, plan in self.plans(items, rules):
-            self.add(self.records(job.context, plan))
+            self.write(job.context, plan)
         rules.warn_unused()
         return self.end()
 
-    def _job(self, key: Key, tensor: Any, number: int, rules: Rules, ties: Ties) -> Job:
-        if self._structure == MAPPING:
-            # A subclass of str would get other random draws, and make a saved state unloadable.
-            key = name_bytes(key).decode()
-        source = read_tensor(key, tensor)
-        rule = rules.find(key, source.shape, source.dtype.numpy)
-        codec, first_name = rule.codec, key
-        base = self._base.find(key, source.dtype, source.shape) if self._base else None
-        # A list has no names, and `[x] * n` is a way to draw n times.
-        if self._structure == MAPPING and source.dtype.is_float and not codec.is_exact:
-            first_name = ties.first_name(key, tensor, source, base, codec)
-        form = key, first_name, number, source.dtype, source.shape, source.size
-        options = codec.index, codec.coder, self._keep_nonfinite, self._threads, self._seed
-        context = Context._make(form + options + (count(1), False, False))
-        return Job(rule, context, source, base)
+    def _jobs(
+        self, items: Iterable[tuple[Key, Any]], rules: Rules, ties: Ties, feedback: Feedback | None
+    ) -> Iterator[Job]:
+        named, keeps = self._structure == MAPPING, bool(feedback and feedback.keeps_residuals)
+        for number, (key, tensor) in enumerate(items, self.count):
+            if named:
+                # A subclass of str would get other random draws, and make a saved state unloadable.
+                key = name_bytes(key).decode()
+            source = read_tensor(key, tensor)
+            dtype, shape = source.dtype, source.shape
+            rule = rules.only or rules.find(key, shape, dtype.numpy)
+            codec = rule.codec
+            base = self._base.find(key, dtype, shape) if self._base else None
+            lossy = dtype.is_float and not codec.is_exact
+            # A list has no names, and `[x] * n` is a way to draw n times.
+            first_name = (
+                ties.first_name(key, tensor, source, base, codec) if named and lossy else key
+            )
+            fields = (
+                key, first_name, number, dtype, shape, source.size, codec.index, codec.coder,
+                self._keep_nonfinite, self._threads, self._seed, count(1),
+                lossy and keeps, lossy and feedback is not None,
+            )  # fmt: skip
+            job = Job(rule, tuple.__new__(Context, fields), source, base)
+            if feedback and ties.lazy:
+                feedback.add([job])
+            yield job
 
     def _framing(self, tensors: int) -> int:
         """The bytes that belong to no tensor, but for the end record's offset."""
@@ -164,5 +191,8 @@ def _record(context: Context, plan: Plan, place: int) -> Record:
     kept = encoded.segment if isinstance(encoded, EncodedSegment) else encoded
     if encoded and place:
         return segment_record(context.number, encoded, last), kept
-    name = context.name.encode() if isinstance(context.name, str) else b""
-    return tensor_record(plan.header, context.number, name, encoded, last), kept
+    return tensor_record(plan.header, context.number, _name(context), encoded, last), kept
+
+
+def _name(context: Context) -> bytes:
+    return context.name.encode() if isinstance(context.name, str) else b""

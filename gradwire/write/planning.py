@@ -1,62 +1,44 @@
 """From a message's tensors to their plans: alone, or together where a budget spans them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ..errors import GradwireError, InputError
-from ..methods.context import Context
 from ..methods.entries import Entries
 from ..methods.exact import plan_exact
 from ..methods.pipeline import plan_stages
-from ..methods.plan import MethodState, Plan
+from ..methods.plan import Plan
 from ..methods.prepared import Prepared
 from ..methods.rules import Rule
-from ..methods.stage import Layered, Quantizer
-from ..tensors.arrays import Source
-from ..tensors.dtypes import Array
+from ..methods.stage import Layered
 from ..tensors.structure import Key
+from .job import Job
 from .ties import checksums
 
 
-class Job(NamedTuple):
-    """One tensor to encode. An `Encoder` fills in the last two."""
-
-    rule: Rule
-    context: Context
-    source: Source
-    base: Array | None
-    with_residual: Entries | None = None
-    state: MethodState | None = None
-
-
 def plan_alone(job: Job) -> Plan:
-    rule, context, source, base, with_residual, state = job
-    codec = rule.codec
+    codec, context = job.rule.codec, job.context
     if codec.is_exact or not context.dtype.is_float:
-        plain = (
-            codec.is_exact
-            and isinstance(codec.quantizer, Quantizer)
-            and not codec.quantizer.shrinks
-        )
-        return plan_exact(context, source, base, not plain)
-    prepared = Prepared(context, source, base, with_residual, state)
+        return plan_exact(context, job.source, job.base, codec.shrinks)
+    prepared = Prepared(context, job.source, job.base, job.with_residual, job.state)
     if isinstance(codec.quantizer, Layered):
         return codec.quantizer.plan([prepared], 0)[0]
     return plan_stages(codec, prepared)
 
 
-def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> dict[int, Plan]:
-    """Plans, by number, for the tensors under a budget. `only` is the rule if there is just one.
+def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> None:
+    """Gives plans to tensors that are under budgets. `only` is the rule if there is just one.
 
     A budget codes a tied array once, and pays for it under each of its names.
     """
     # Even a message with no tensors is held to its budget.
     groups: dict[Rule, dict[Key, Prepared]] = {only: {}} if only else {}
     tied = {job.context.first_name for job in jobs if job.context.first_name != job.context.name}
-    for rule, context, source, base, entries, state in jobs:
-        if not rule.codec.spans_tensors:
-            continue
-        group = groups.setdefault(rule, {})
+    rule: Rule | None = None
+    for job in jobs:
+        context, entries = job.context, job.with_residual
+        if job.rule is not rule:
+            rule = job.rule
+            group = groups.setdefault(rule, {})
         if first := group.get(context.first_name):
             first.tied.append(context)
             continue
@@ -64,7 +46,7 @@ def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> dict[int,
             # Segments may be views of these, which an Encoder overwrites after the first name.
             entries = Entries(entries.values.copy(), entries.positions)
         try:
-            group[context.first_name] = Prepared(context, source, base, entries, state)
+            group[context.first_name] = Prepared(context, job.source, job.base, entries, job.state)
         except GradwireError as error:
             raise error.at(context.name) from None
     planned: dict[int, Plan] = {}
@@ -83,16 +65,18 @@ def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> dict[int,
                 for one, own in found.items():
                     chosen = Plan(common.header, common.segments, own.state) if common else own
                     planned |= {context.number: chosen for context in (one.context, *one.tied)}
-    return planned
+    for job in jobs:
+        job.plan = planned[job.context.number]
 
 
 def read_all(jobs: Iterable[Job]) -> list[Job]:
     """A lazy mapping may read each tensor into one buffer, and so overwrite those before it."""
     read = [(job, checksums(job.source)) for job in jobs]
-    for (_, context, source, *_), before in read:
+    for job, before in read:
+        context = job.context
         # Error feedback has made a copy, and goes back to the tensor only for non-finite values.
         copied = context.feedback and context.needs_reconstruction and not context.keep_nonfinite
-        if not copied and checksums(source) != before:
+        if not copied and checksums(job.source) != before:
             raise InputError(
                 "the mapping overwrote this tensor while giving a later one, and a budget or a "
                 "rule function reads them all first: give copies"

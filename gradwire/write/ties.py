@@ -11,8 +11,8 @@ from ..format.base import Base
 from ..format.wire.records import crc32c
 from ..methods.stage import Codec
 from ..tensors.arrays import Source
-from ..tensors.dtypes import U8, Array
-from ..tensors.frameworks import is_torch
+from ..tensors.dtypes import U8, Array, DType
+from ..tensors.frameworks import is_torch, is_wrapper
 from ..tensors.overlap import address_of
 from ..tensors.sparse import Sparse
 from ..tensors.structure import Key
@@ -22,16 +22,27 @@ _IN_MEMORY: tuple[type, ...] = type({}.items()), list
 
 
 class Ties:
-    """The tensors of one message so far, by where they lie. It keeps none of them alive."""
+    """The tensors of one message so far, by where they lie. It keeps no lazy one alive."""
 
     def __init__(self, items: Iterable[tuple[Key, Any]], base: Base | None) -> None:
         self.lazy, self._base = not isinstance(items, _IN_MEMORY), base
         self._seen: dict[Hashable, list[tuple[Key, Codec, list[weakref.ref[Any]]]]] = {}
+        # Where the mapping holds its tensors anyway: each that is alone at its start so far.
+        self._alone: dict[int, tuple[Key, Any, DType, tuple[int, ...], Codec] | None] = {}
 
     def first_name(
         self, key: Key, tensor: Any, source: Source, base: Array | None, codec: Codec
     ) -> Key:
         """The first name under which this array came, with this codec and an equal base."""
+        if not self.lazy:
+            start = _start(tensor)
+            if start not in self._alone:
+                self._alone[start] = key, tensor, source.dtype, source.shape, codec
+                return key
+            if alone := self._alone[start]:
+                name, other, dtype, shape, its_codec = alone
+                self._seen[dtype, shape, *map(_address, _parts(other))] = [(name, its_codec, [])]
+                self._alone[start] = None
         parts, owners = _parts(tensor), []
         place: Hashable = (source.dtype, source.shape, *map(_address, parts))
         if self.lazy:
@@ -53,6 +64,16 @@ class Ties:
             return True
         found = self._base.find(name, source.dtype, source.shape)
         return np.array_equal(found.view(U8), base.view(U8))
+
+
+def _start(tensor: Any) -> int:
+    """Cheap to find, and equal for tensors that are tied."""
+    if isinstance(tensor, np.ndarray):
+        return address_of(tensor)
+    try:
+        return tensor.data_ptr() if is_torch(tensor) and not is_wrapper(tensor) else 0
+    except RuntimeError:
+        return 0
 
 
 def _parts(tensor: Any) -> tuple[Any, ...]:

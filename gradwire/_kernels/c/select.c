@@ -7,6 +7,8 @@
 
 /* Offsets are found for this many values at a time, and then followed while those are in L1. */
 enum { RUN = 2048, SPARE = 16 };
+/* This many values stay in the cache, where a pass over all of them costs less than a sample. */
+enum { CACHED = 1 << 14 };
 
 /* A matrix cut into tiles of `height` by `width`, each of which keeps its k largest. */
 typedef struct {
@@ -214,28 +216,6 @@ static sword R(sampled_key)(const real *x, size_t n, size_t k, real *sample, siz
     return MAX(key, 1);
 }
 
-static int64_t R(largest)(const real *x, size_t n, size_t k, uint64_t *positions, real *kept,
-                          size_t room) {
-    size_t filled = 0;
-    /* If the sample misled, the pass is repeated with no threshold to start from. */
-    for (sword first = R(sampled_key)(x, n, k, kept, room);; first = 1) {
-        sword least = first;
-        filled = 0;
-        for (size_t from = 0; from < n; from += RUN) {
-            const size_t run = MIN(n - from, RUN);
-            if (filled + run > room) {
-                least = R(compact)(positions, kept, filled, k);
-                least += least < (sword)MAGNITUDE_MASK;
-                filled = k;
-            }
-            filled += R(collect_run)(x + from, run, least, from, positions + filled, kept + filled);
-        }
-        if (filled >= k || first == 1) break;
-    }
-    if (filled > k) R(compact)(positions, kept, filled, k);
-    return R(count_if_finite)(kept, MIN(filled, k));
-}
-
 /* A key that k of the n values reach, and few more; or 1. The values are split into about 4 k
  * groups, and the k-th largest of the groups' maxima is a value that k different ones reach. */
 INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict maxima) {
@@ -251,6 +231,30 @@ INLINE sword R(bounding_key)(const real *x, size_t n, size_t k, real *restrict m
     }
     const sword key = R(find_cut)(maxima, groups, k, k / 4).key;
     return MAX(key, 1);
+}
+
+static int64_t R(largest)(const real *x, size_t n, size_t k, uint64_t *positions, real *kept,
+                          size_t room) {
+    size_t filled = 0;
+    const bool cached = n <= CACHED && 4 * k + 64 <= room;
+    sword first = cached ? R(bounding_key)(x, n, k, kept) : R(sampled_key)(x, n, k, kept, room);
+    /* If the sample misled, the pass is repeated with no threshold to start from. */
+    for (;; first = 1) {
+        sword least = first;
+        filled = 0;
+        for (size_t from = 0; from < n; from += RUN) {
+            const size_t run = MIN(n - from, RUN);
+            if (filled + run > room) {
+                least = R(compact)(positions, kept, filled, k);
+                least += least < (sword)MAGNITUDE_MASK;
+                filled = k;
+            }
+            filled += R(collect_run)(x + from, run, least, from, positions + filled, kept + filled);
+        }
+        if (filled >= k || first == 1) break;
+    }
+    if (filled > k) R(compact)(positions, kept, filled, k);
+    return R(count_if_finite)(kept, MIN(filled, k));
 }
 
 /* Keeps the k largest of an h by w tile. Their places are offsets within the tile.

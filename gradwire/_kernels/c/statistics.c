@@ -126,6 +126,13 @@ static double R(energy)(const real *x, size_t n) {
     return total(squares);
 }
 
+INLINE bool R(all_zero)(const real *x, size_t n) {
+    word any = R(bits)(x[0]);
+    if (any) return false;
+    for (size_t i = 0; i < n; i++) any |= R(bits)(x[i]);
+    return !any;
+}
+
 static double R(blend)(const real *x, real factor, const real *y, size_t n, real *out) {
     double squares[LANES] = {0};
     for (size_t at = 0; at < n; at += 256) {
@@ -133,6 +140,11 @@ static double R(blend)(const real *x, real factor, const real *y, size_t n, real
         prefetch(x + at, 4096, 256 * sizeof(real));
         prefetch(y + at, 4096, 256 * sizeof(real));
         prefetch(out + at, 4096, 256 * sizeof(real));
+        /* An embedding's dead rows are only read, so their pages stay clean, or never exist. */
+        if (R(all_zero)(y + at, run) && R(all_zero)(x + at, run)) {
+            if (!R(all_zero)(out + at, run)) memset(out + at, 0, run * sizeof(real));
+            continue;
+        }
         NO_OVERLAP for (size_t i = at; i < at + run; i++) out[i] = factor * x[i] + y[i];
         EACH_LANE(run, (void)0, { squares[lane] += (double)out[at + i] * (double)out[at + i]; });
     }

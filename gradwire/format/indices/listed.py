@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import I64, U32, U64, UNSIGNED, Array, Buffer
-from ..coders.streams import AUTO, load_stream, parse_stream, write_stream
+from ..coders.streams import AUTO, load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields
 from ..wire.refusals import checked
 from .positions import Positions
@@ -61,3 +61,10 @@ class Delta(Listed):
         gaps = np.empty(self.count, U64 if self.span >> 32 else U32)
         native.gaps_encode(self.array(), self.start, gaps)
         return write_stream(gaps, self.width, coder, decaying=True)
+
+
+def write_deltas(positions: Array, ends: Array) -> list[bytes]:
+    """What `Delta` writes for each part of `positions`, none empty, from 0 and below 2^32."""
+    gaps = np.empty(positions.size, U32)
+    native.gaps_of_each(positions, ends, gaps)
+    return write_streams(gaps, ends, Delta.width, decaying=True)

@@ -8,7 +8,7 @@ import numpy as np
 from ..._kernels import native
 from ...tensors.dtypes import F64, U8, U64, Array, Buffer
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import load_stream, parse_stream, write_stream
+from ..coders.streams import load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.refusals import checked, refuse
 from .block import Block, read_group, saturated
@@ -58,8 +58,8 @@ class AffineBlock(Block):
     def write(self, coder: str) -> list[Buffer]:
         zeros = symbols_of(self.zero_points)
         shared = zeros.size == 1 or (zeros[0] == zeros[-1] and not (zeros != zeros[0]).any())
-        fields = varint(self.group if self.group < self.count else 0)
-        parts = [fields + varint(int(zeros[0]) + 1 if shared else 0), self.scales.view(U8)]
+        fields = _fields(self.count, self.group, int(zeros[0]) + 1 if shared else 0)
+        parts = [fields, self.scales.view(U8)]
         if not shared:
             parts += write_stream(zeros, 8 * self.scales.itemsize - 1, coder)
         return parts + write_stream(symbols_of(self.codes), CODE_BITS, coder, width=self.width)
@@ -73,3 +73,31 @@ class AffineBlock(Block):
 
     def scale_by(self, factor: float) -> None:
         self.scales = saturated(self.scales.astype(F64) * factor, self.scales.dtype)
+
+
+def _fields(count: int, group: int, shared_zero: int) -> bytes:
+    return varint(group if group < count else 0) + varint(shared_zero)
+
+
+def write_affine_blocks(
+    codes: Array, ends: Array, width: int, group: int, scales: Array, zeros: Array, groups: Array
+) -> list[bytes]:
+    """What `AffineBlock` writes for each part of `codes`, none empty. `groups` says where its
+    scales and zero points end."""
+    streams, size = write_streams(codes, ends, CODE_BITS, width=width), scales.itemsize
+    if zeros.size == ends.size:
+        shared, zero_streams = zeros + 1, [b""] * ends.size
+    else:
+        starts = np.concatenate(([0], groups[:-1]))
+        least, most = np.minimum.reduceat(zeros, starts), np.maximum.reduceat(zeros, starts)
+        shared, zero_streams = (
+            (least + 1) * (least == most),
+            write_streams(zeros, groups, 8 * size - 1),
+        )
+    blocks, scale_bytes, start, first = [], scales.tobytes(), 0, 0
+    each = ends.tolist(), (groups * size).tolist(), shared.tolist(), zero_streams, streams
+    for end, last, zero, zero_stream, stream in zip(*each, strict=True):
+        fields = _fields(end - start, group, zero) + scale_bytes[first:last]
+        blocks.append(fields + stream if zero else fields + zero_stream + stream)
+        start, first = end, last
+    return blocks

@@ -1,6 +1,7 @@
 """The `raw` block: elements as they are, or split into byte planes that are coded one by one."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ..._kernels import NOTHING, native
 from ...tensors.dtypes import BOOL, BY_NUMPY, DTYPES, U8, Array, Buffer, DType, widen
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import load_stream, parse_stream, write_stream
+from ..coders.streams import load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked, refuse
 from .block import Block
@@ -67,13 +68,8 @@ class RawBlock(Block):
             coder == "auto" and not (self._shrink and self.count >= _PLANES_FROM)
         ):
             return plain
-        if dtype.size in (2, 4, 8):
-            planes = np.empty((dtype.size, self.count), U8)
-            native.planes_split(elements, dtype.is_float, planes)
-        else:
-            planes = np.ascontiguousarray(elements.view(U8).reshape(self.count, -1).T)
         parts: list[Buffer] = [bytes((dtype.id | _PLANES,))]
-        for plane in planes:
+        for plane in _planes_of(elements, dtype):
             parts += write_stream(plane, 8, coder, prefer_speed=dtype.size > 1)
         return plain if coder == "auto" and sum(map(len, parts)) > elements.nbytes else parts
 
@@ -99,3 +95,28 @@ class RawBlock(Block):
 
     def expand(self, sum: Array, add: bool) -> None:
         checked(native.add_values(widen(self.elements()), sum, add))
+
+
+def _planes_of(elements: Array, dtype: DType) -> Array:
+    if dtype.size not in (2, 4, 8):
+        return np.ascontiguousarray(elements.view(U8).reshape(elements.size, -1).T)
+    planes = np.empty((dtype.size, elements.size), U8)
+    native.planes_split(elements, dtype.is_float, planes)
+    return planes
+
+
+def write_raw_blocks(elements: Array, ends: Array, shrink: bool) -> list[bytes]:
+    """What `RawBlock` writes for each part of `elements`, none empty."""
+    dtype, data, blocks = BY_NUMPY[elements.dtype], elements.view(U8).data, []
+    plain, split, size = bytes((dtype.id,)), bytes((dtype.id | _PLANES,)), dtype.size
+    streams: list[bytes] = []
+    if shrink:
+        plane_ends = (ends + elements.size * np.arange(size)[:, None]).ravel()
+        planes = _planes_of(elements, dtype).ravel()
+        streams = write_streams(planes, plane_ends, 8, prefer_speed=size > 1)
+    for place, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        block = b"".join((split, *streams[place :: ends.size]))
+        if not shrink or end - start < _PLANES_FROM or len(block) > (end - start) * size:
+            block = plain + data[start * size : end * size]
+        blocks.append(block)
+    return blocks

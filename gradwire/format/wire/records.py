@@ -34,6 +34,7 @@ DIGEST_BYTES = 32
 
 # Below this, joining a body costs less than a call for each of its parts.
 _JOIN_BELOW = 1 << 14
+_HOLD_BELOW = 1 << 16
 
 crc32c, link_of = native.crc32c, native.link
 
@@ -136,9 +137,27 @@ class ChainWriter:
         self._write = write
         self._link = crc32c(start, 0)
         self.offset = len(start)
+        self._held = bytearray()
         write(start)
 
+    def hold(self, kind: int, body: bytes) -> None:
+        """Adds a record that is sealed and written later, in one call with those around it."""
+        if len(body) >= _HOLD_BELOW:
+            return self.add(seal(kind, [body]))
+        self._held += HEADER.pack(0, (len(body) | kind << 24) << 32)
+        self._held += body
+        self.offset += HEADER_BYTES + len(body)
+        if len(self._held) >= _HOLD_BELOW:
+            self._release()
+
+    def _release(self) -> None:
+        held, self._held = self._held, bytearray()
+        self._link = native.seal_records(held, self.offset - len(held), self._link)
+        self._write(held)
+
     def add(self, record: Unlinked) -> None:
+        if self._held:
+            self._release()
         fields, parts = record
         self._link = link_of(self.offset, self._link, fields)
         self.offset += HEADER_BYTES + (fields >> 32 & MAX_LENGTH)
@@ -151,7 +170,8 @@ class ChainWriter:
             self._write(part)
 
     def end(self, tensors: int) -> None:
-        self.add(seal(END, [varint(tensors), varint(self.offset)]))
+        self.hold(END, varint(tensors) + varint(self.offset))
+        self._release()
 
 
 class ChainReader:

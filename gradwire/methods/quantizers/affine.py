@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._kernels import native
+from ..._kernels import NOTHING, native
 from ...errors import CodecError
 from ...format.values import AffineBlock, Block, TableBlock
-from ...tensors.dtypes import UNSIGNED, Array, widen
+from ...format.values.affine import write_affine_blocks
+from ...tensors.dtypes import I64, UNSIGNED, Array, widen
 from ...tensors.statistics import finite, value_range
+from ..batch import SMALL_VALUES, Batch, Blocks
 from ..context import Context
 from ..plan import SEGMENT_VALUES, Rounding
 from ..stage import Quantizer
@@ -105,3 +107,23 @@ class Affine(Quantizer):
         cover = value_range(values) if self.block == "tensor" else None
         group = self.block if isinstance(self.block, int) else values.size
         return EvenLevels(group, self.levels, self.symmetric, self.rounding == "stochastic", cover)
+
+    @property
+    def takes_batches(self) -> bool:
+        # A subclass may round otherwise.
+        return type(self) is Affine and not self.overshoots
+
+    def write_batch(self, batch: Batch, decode: bool) -> Blocks:
+        values, ends, levels = batch.values, batch.ends, self.levels
+        block = self.block if isinstance(self.block, int) else 0
+        room = values.size // (block or SMALL_VALUES) + ends.size
+        scales, zeros = np.empty(room, values.dtype), np.empty(room, UNSIGNED[values.itemsize])
+        groups, codes = np.empty(ends.size, I64), np.empty(values.size, code_type(levels))
+        decoded = np.empty_like(values) if decode else NOTHING
+        count = native.affine_quantize_each(
+            values, ends, block, levels, self.symmetric, scales, zeros, groups, codes, decoded
+        )
+        finite(count)
+        width = (levels - 1).bit_length()
+        data = write_affine_blocks(codes, ends, width, block, scales[:count], zeros[:count], groups)
+        return Blocks(AffineBlock.id, data, decoded if decode else None)

@@ -13,6 +13,7 @@ from ...format.transforms import as_matrix
 from ...tensors.dtypes import BY_NUMPY, I64, Array, widen
 from ...tensors.statistics import chunks, finite, require_finite
 from ...threads import run_in_order
+from ..batch import Batch
 from ..context import Context
 from ..entries import Entries, share
 from ..stage import Selector
@@ -55,6 +56,24 @@ class TopK(Selector):
         if entries.positions is None:
             return entries.subset(*self._from_tiles(entries.values, context))
         return entries.subset(self._from_tiles_of_entries(entries, context))
+
+    @property
+    def takes_batches(self) -> bool:
+        # A subclass may choose otherwise.
+        return type(self) is TopK and not (self.chunk or self.tile)
+
+    def choose_batch(self, batch: Batch) -> Batch:
+        sizes = batch.counts().tolist()
+        counts = {size: self.count(size) for size in set(sizes)}
+        ks = [counts[size] for size in sizes]
+        room = sum(ks) + native.largest_bound(max(sizes), max(ks))
+        places, kept = np.empty(room, I64), np.empty(room, batch.values.dtype)
+        ends = np.empty(len(ks), I64)
+        count = native.largest_of_each(
+            batch.values, batch.ends, np.array(ks, I64), places, kept, ends
+        )
+        finite(count)
+        return Batch(kept[:count], ends, places[:count])
 
     def _tiling(self, context: Context) -> tuple[int, int, int]:
         """Columns, tile height and tile width. A run of flat values is a tile one row high."""

@@ -4,32 +4,25 @@ A message is prepared against the committed state and changes none of it; commit
 state in, by one assignment. So a step that fails, is interrupted or is dropped leaves no trace.
 """
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Real
 from threading import RLock
 from typing import Any
 
-import numpy as np
-
-from ..._kernels import ieee, native
+from ..._kernels import ieee
 from ...errors import InputError
-from ...methods.entries import Entries
 from ...methods.plan import MethodState
 from ...methods.rules import CodecLike, Rules, warn_unused
 from ...methods.schedules import is_schedule
-from ...tensors.arrays import Source
-from ...tensors.dtypes import narrow, widen
 from ...tensors.sparse import Sparse
 from ...tensors.structure import Key, unpack
 from ...threads import thread_count
 from ..message import MessageWriter, checked_seed, keeps_nonfinite
-from ..planning import Job
 from ..sinks import MemorySink
-from .residual import Residual, add_residual, covering, subtract_sent
+from .residual import Residual
 from .state import EncoderState, Stats, Totals, new_epoch
+from .step import Step
 
 
 @dataclass(eq=False)
@@ -185,35 +178,15 @@ class Encoder:
     def _write(
         self, message: MessageWriter, state: EncoderState, items: Any, rules: Rules
     ) -> Pending:
-        # For each float tensor: input plus residual, and its sum of squares.
-        inputs: dict[Key, tuple[Entries, float]] = {}
-        out, pending = MemorySink(), Pending(b"", True, state.epoch, Totals(), {}, {}, {})
+        out, step = MemorySink(), Step(state, self.error_feedback, self.decay)
         message.start(out.write)
-        for job, plan in message.plans(items, rules, partial(self._add_residual, state, inputs)):
-            context = job.context
-            segments = message.add(message.records(context, plan), context.needs_reconstruction)
-            totals = Totals(bytes_in=context.size * context.dtype.size)
-            if context.name in inputs:
-                x, energy = inputs.pop(context.name)
-                if math.isfinite(energy) or np.isfinite(x.values).all():
-                    # A tied name's remainder is of the first name's values.
-                    if plan.remainder and context.first_name == context.name:
-                        values, left = plan.remainder
-                        x = Entries(values, x.positions)
-                    else:
-                        left = subtract_sent(x, energy, job, plan.header, segments)
-                    totals += Totals(squared_input=energy, squared_error=left)
-                    if context.feedback:
-                        pending._residuals[context.name] = Residual.of(x, job.source)
-                    if plan.state and plan.state.to_arrays():
-                        pending._warm[context.name] = plan.state
-                elif context.needs_reconstruction or context.feedback:
-                    pending.finite = False
-            pending._totals += totals
-        pending._totals += Totals(messages=1, bytes_out=message.end())
-        pending.data = out.finish()
-        pending._globs = {glob: glob in rules.used for glob in rules.globs}
-        return pending
+        for job, plan in message.plans(items, rules, step):
+            step.settle(job, plan, message.write(job.context, plan))
+        totals = step.totals(message.end())
+        globs = {glob: glob in rules.used for glob in rules.globs}
+        return Pending(
+            out.finish(), step.finite, state.epoch, totals, step.residuals, step.warm, globs
+        )
 
     def commit(self, *prepared: Pending) -> None:
         """Ends the step with these messages, which must have no name in common."""
@@ -273,34 +246,6 @@ class Encoder:
         loaded = EncoderState.from_dict(state)
         with self.lock:
             self._state = replace(loaded, checked_globs=self._state.checked_globs)
-
-    def _add_residual(
-        self, state: EncoderState, inputs: dict[Key, tuple[Entries, float]], job: Job
-    ) -> Job:
-        """Gives the job with the values to code. Those of the next residual go in `inputs`."""
-        rule, context, source = job[:3]
-        key, first_name, lossy = context.name, context.first_name, not rule.codec.is_exact
-        residual = state.residuals.get(key) if self.error_feedback else None
-        if residual:
-            residual.check(key, source)
-        if not source.dtype.is_float:
-            return job
-        feedback = self.error_feedback and (lossy or residual is not None)
-        if feedback:
-            x, energy = add_residual(source, residual, self.decay, state.spares.pop(key, None))
-        else:
-            x = Entries(widen(source.values), source.positions)
-            energy = native.energy(x.values)
-        inputs[key], sent = (x, energy), x
-        if feedback and first_name != key:
-            # Tied names send the same values, the first's. Each keeps what it has not sent.
-            sent, _ = add_residual(source, state.residuals.get(first_name), self.decay, None)
-            inputs[key] = covering(x, sent, source), energy
-        elif not lossy and residual and (math.isfinite(energy) or np.isfinite(x.values).all()):
-            # A lossless step also sends the residual.
-            source = Source(source.dtype, source.shape, narrow(x.values, source.dtype), x.positions)
-        context = context._replace(feedback=feedback, needs_reconstruction=lossy)
-        return Job(rule, context, source, job.base, sent, state.warm.get(first_name))
 
 
 def _warn_of_globs(prepared: tuple[Pending, ...], checked_globs: frozenset[str]) -> frozenset[str]:

@@ -1,7 +1,10 @@
 """One tensor's error feedback: x = decay * e + g going in, and e = x - decoded coming out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +20,13 @@ from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
 from ...tensors.structure import Key
-from ..planning import Job
+from ...threads import run_in_order
+from ..job import Job
 
 # Below this sum of squares, no sum of layers comes near the largest float32.
 _UNSATURATED = 2.0**200
+# Values that are worth handing to a thread, and the most that it takes at once.
+_THREAD_FROM, _PIECE = 1 << 17, 1 << 20
 # An encoder trusts the segments that it has just written.
 _OWN_LIMITS = Limits(max_factor_rank=1 << 62)
 
@@ -39,7 +45,7 @@ class Residual(NamedTuple):
         if positions is not None:
             nonzero = values != 0
             values, positions = values[nonzero], positions[nonzero]
-        return cls(source.dtype, source.shape, values, positions)
+        return tuple.__new__(cls, (source.dtype, source.shape, values, positions))
 
     def check(self, key: Key, source: Source) -> None:
         if source.shape != self.shape or source.dtype.working != self.dtype.working:
@@ -49,28 +55,66 @@ class Residual(NamedTuple):
             ).at(key)
 
 
-def add_residual(
-    source: Source, residual: Residual | None, decay: float, spare: Array | None
-) -> tuple[Entries, float]:
-    """x in memory of its own, which is `spare` if that fits, and its sum of squares."""
-    given, positions = widen(source.values), source.positions
-    kept, factor = (given, 0.0) if residual is None else (residual.values, decay)
+class Sum(NamedTuple):
+    """out = factor * kept + given, still to be computed. `given` may be narrower than the rest."""
+
+    kept: Array | None
+    factor: float
+    given: Array
+    out: Array
+    positions: Array | None
+
+
+def sum_of(source: Source, residual: Residual | None, decay: float, spare: Array | None) -> Sum:
+    """x is to lie in memory of its own, which is `spare` if that fits."""
+    given, positions, working = source.values, source.positions, source.dtype.working
+    kept = residual.values if residual else None
     if residual and (positions is not None or residual.positions is not None):
-        both = (positions, given), (residual.positions, kept)
+        both = (positions, widen(given)), (residual.positions, residual.values)
         if positions is None or residual.positions is None:
             positions, size = None, source.size
         else:
             positions = np.union1d(positions, residual.positions)
             size = positions.size
         given, kept = (_spread(own, values, positions, size) for own, values in both)
-    fits = spare is not None and spare.shape == given.shape and spare.dtype == given.dtype
-    x = spare if fits and spare is not None else np.empty_like(given)
-    energy = native.blend(kept, factor, given, x)
+    if spare is None or spare.shape != given.shape or spare.dtype != working:
+        spare = np.empty(given.size, working)
+    return Sum(kept, decay, given, spare, positions)
+
+
+def add_up(sums: list[Sum], threads: int) -> list[float]:
+    """Computes each, and gives its sum of squares. Threads take pieces of the large ones."""
+    large = [one for one in sums if one.out.size >= _THREAD_FROM]
+    pieces = [
+        partial(_add_piece, one, at) for one in large for at in range(0, one.out.size, _PIECE)
+    ]
+    found = iter(list(run_in_order(pieces, threads)) if pieces else ())
+    return [
+        _add(one.kept, one.factor, one.given, one.out)
+        if one.out.size < _THREAD_FROM
+        else sum(islice(found, -(-one.out.size // _PIECE)))
+        for one in sums
+    ]
+
+
+def _add_piece(one: Sum, at: int) -> float:
+    piece = slice(at, at + _PIECE)
+    kept = None if one.kept is None else one.kept[piece]
+    return _add(kept, one.factor, one.given[piece], one.out[piece])
+
+
+def _add(kept: Array | None, factor: float, given: Array, out: Array) -> float:
+    given = widen(given)
+    energy = (
+        native.blend(given, 0.0, given, out)
+        if kept is None
+        else native.blend(kept, factor, given, out)
+    )
     if not math.isfinite(energy):
         # The sum of finite values saturates; a value that came non-finite stays as it came.
-        native.clamp(x)
-        np.copyto(x, given, where=~np.isfinite(given))
-    return Entries(x, positions), energy
+        native.clamp(out)
+        np.copyto(out, given, where=~np.isfinite(given))
+    return energy
 
 
 def covering(x: Entries, other: Entries, source: Source) -> Entries:
@@ -94,11 +138,9 @@ def _parsed(data: bytes, header: Header) -> Segment:
     return read_segment(Cursor(memoryview(data), 0, _OWN_LIMITS), header)
 
 
-def subtract_sent(
-    x: Entries, energy: float, job: Job, header: Header, sent: list[Segment | bytes]
-) -> float:
+def subtract_sent(x: Entries, job: Job, header: Header, sent: Sequence[Segment | bytes]) -> float:
     """The sum of squares that the segments leave of x. With feedback, x becomes what they leave."""
-    context = job.context
+    context, energy = job.context, job.energy
     if not context.needs_reconstruction:
         # The records have been written, so x may change even if they were views of it.
         return (
