@@ -1,7 +1,8 @@
 """Checks the portable kernels on aarch64, with Debian's cross compiler and qemu-user.
 
 The package runs here, with every kernel call sent to an emulated process. It must decode the
-conformance vectors, and encode the same bytes as this machine's own kernels do.
+conformance vectors, and encode the same bytes as this machine's own kernels do, both with
+the CRC instruction and without.
 """
 
 import struct
@@ -31,7 +32,7 @@ CODECS = (
     *("lossless", "cast(dtype=float16)", "affine(bits=5, rounding=stochastic)", "affine(bits=1)"),
     *("topk(ratio=0.3) + affine(bits=12)", "randk(ratio=0.1) + natural", "sparseloco", "demo"),
     *("rotate + sign", "codebook(bits=6)", "natural_dither(levels=5)", "jointsq(ratio=0.03)"),
-    *("lowrank(rank=3)", "budget(bits=2)"),
+    *("lowrank(rank=3)", "budget(bits=2)", "budget(bits=0.5)"),
 )
 
 
@@ -40,6 +41,7 @@ def build(program: Path) -> None:
     bind_kernels.write_c(program.parent, HEADERS)
     sources = [path for one in folders for path in one.glob("*.c") if path.name != "binding.c"]
     command = ["aarch64-linux-gnu-gcc", *FLAGS.split(), "-DGW_LEVEL=portable"]
+    command += ["-Wl,--wrap=getauxval"]
     command += [f"-I{folder}" for folder in folders]
     server = Path(__file__).with_name("server.c")
     subprocess.run([*command, *sources, server, "-lm", "-o", program], check=True)
@@ -100,14 +102,17 @@ def round_trips() -> dict[str, tuple[bytes, bytes]]:
 
 
 def main() -> int:
-    here, vectors = round_trips(), run.load()
+    here, vectors, failures = round_trips(), run.load(), []
     with tempfile.TemporaryDirectory() as folder:
         build(program := Path(folder, "server"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(["qemu-aarch64", program], **pipes) as server:
-            redirect(server.stdin, server.stdout)
-            failures = run.check(ask_package, vectors, refusals=True)
-            failures += [name for name, found in round_trips().items() if found != here[name]]
+        for mode, uses_crc in ("crc", b"\1"), ("no-crc", b"\0"):
+            with subprocess.Popen(["qemu-aarch64", program, mode], **pipes) as server:
+                wrong = [] if server.stdout.read(1) == uses_crc else ["the choice of CRC"]
+                redirect(server.stdin, server.stdout)
+                wrong += run.check(ask_package, vectors, refusals=True)
+                wrong += [name for name, found in round_trips().items() if found != here[name]]
+            failures += [f"{mode}: {name}" for name in wrong]
     print(*failures, sep="\n")
     print(f"aarch64: {len(vectors)} vectors and {len(here)} encodings, {len(failures)} wrong")
     return bool(failures)

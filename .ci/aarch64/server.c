@@ -1,9 +1,11 @@
 /* Runs kernels for check.py, over standard input and output, in 64-bit words.
  * A call is the kernel's number, then each argument: a value, or a size, an item size and bytes.
  * The reply is the status, each value of the result, then the bytes of each writable array.
+ * Before any call, it says whether it uses the CRC instruction.
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 
 #include "dispatch.h"
 #include "tables.h"
@@ -12,8 +14,20 @@ static void take(void *data, size_t size) {
     if (fread(data, 1, size, stdin) != size) exit(0);
 }
 
-int main(void) {
+/* Every CPU that qemu models has the instruction, so an argument hides it. */
+static bool hide_crc;
+
+unsigned long __real_getauxval(unsigned long type);
+
+unsigned long __wrap_getauxval(unsigned long type) {
+    return __real_getauxval(type) & ~(hide_crc && type == AT_HWCAP ? HWCAP_CRC32 : 0ul);
+}
+
+int main(int argc, char **argv) {
+    hide_crc = argc > 1 && !strcmp(argv[1], "no-crc");
     gw_fill_tables();
+    putchar(gw_has_arm_crc);
+    fflush(stdout);
     for (;;) {
         uint64_t number;
         take(&number, 8);

@@ -6,7 +6,7 @@
 #include "simd/hooks.h"
 
 INLINE uint32_t step8(uint32_t crc, uint64_t bytes) {
-    if (simd_step8(&crc, bytes)) return crc;
+    if (simd_has_step8()) return simd_step8(crc, bytes);
     uint32_t next = 0;
     bytes ^= crc;
     UNROLL for (int i = 0; i < 8; i++) next ^= gw_crc_slices[7 - i][(bytes >> 8 * i) & 255];

@@ -4,8 +4,15 @@
 
 enum { ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, PANEL = VECTORS * PAIR_LANES };
 
-/* The most that PANEL is at any level, and the cells that aligning to a cache line may skip. */
-enum { WIDEST_PANEL = 64, ALIGNMENT = 16 };
+/* The left factor is packed for this many rows at a time, and those that are not zero are kept. */
+enum { BAND = 16 * ROWS };
+
+/* SSE2 cannot fill a vector from one cell as it loads, so the left factor has each several times.
+ */
+enum { COPIES = VECTOR_BYTES == 16 ? PAIR_LANES : 1 };
+
+/* The most that PANEL and COPIES are at any level, and the cells that aligning may skip. */
+enum { WIDEST_PANEL = 64, MOST_COPIES = 4, ALIGNMENT = 16 };
 
 typedef struct {
     const void *weights, *left, *right;
@@ -20,14 +27,22 @@ INLINE void multiply(const uint32_t *left, const uint32_t *right, size_t pairs,
     UNROLL for (int r = 0; r < ROWS; r++) {
         UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (pair_vector){0};
     }
-    for (size_t at = 128 * pairs; at < bytes; at += 128)
-        UNROLL for (int n = 0; n < 2; n++) prefetch((const void *)next[n], at, 128);
+    /* Only the widest pieces have more lines than can be asked for at once. */
+    const bool gradual = VECTOR_BYTES == 64;
+    for (size_t at = gradual ? 128 * pairs : 0; at < bytes; at += 128)
+        UNROLL for (int n = 0; n < 2; n++)
+            prefetch((const void *)next[n], at, MIN(bytes - at, 128));
     for (size_t k = 0; k < pairs; k++) {
-        UNROLL for (int n = 0; n < 2; n++) if (128 * k < bytes)
+        UNROLL for (int n = 0; n < 2; n++) if (gradual && 128 * k < bytes)
             prefetch((const void *)next[n], 128 * k, 128);
         UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_pairs(
-                sums[r][v], left[k * ROWS + r], ((const pair_vector *)(right + k * PANEL))[v]);
+            const uint32_t *cell = left + (k * ROWS + r) * COPIES;
+            pair_vector x = (pair_vector){0} + *cell;
+            if (COPIES > 1) x = *(const pair_vector *)cell;
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                sums[r][v] =
+                    add_pair_vectors(sums[r][v], x, ((const pair_vector *)(right + k * PANEL))[v]);
+            }
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -52,12 +67,36 @@ INLINE void pack_factor(const void *codes, const void *weights, size_t rank, siz
     }
 }
 
+/* Lists the places of a packed band that are not zero in every direction. Gives how many. */
+INLINE size_t list_live(const uint32_t *band, size_t pairs, uint8_t live[BAND]) {
+    uint32_t any[BAND] = {0};
+    size_t count = 0;
+    for (size_t k = 0; k < pairs; k++)
+        for (size_t i = 0; i < BAND; i++) any[i] |= band[k * BAND + i];
+    for (size_t i = 0; i < BAND; i++) {
+        live[count] = (uint8_t)i;
+        count += any[i] != 0;
+    }
+    return count;
+}
+
+/* Lays out `count` places of a band as `multiply` takes them. */
+INLINE void take_rows(const uint32_t *restrict band, size_t pairs, const uint8_t *places,
+                      size_t count, uint32_t *restrict left) {
+    for (size_t r = 0; r < ROWS; r++) {
+        const uint32_t *cells = band + places[MIN(r, count - 1)];
+        for (size_t k = 0; k < pairs; k++)
+            for (size_t c = 0; c < COPIES; c++) left[(k * ROWS + r) * COPIES + c] = cells[k * BAND];
+    }
+}
+
 #define TEMPLATE "lowrank.c"
 #include "each_real.h"
 
-/* For each pair of directions, the right factor in whole panels, and ROWS of the left. */
+/* For each pair of directions, the right factor in whole panels, and a band and ROWS of the left.
+ */
 size_t gw_lowrank_expand_scratch(size_t rank, size_t columns) {
-    return (rank + 1) / 2 * (columns + WIDEST_PANEL + ROWS) + ALIGNMENT;
+    return (rank + 1) / 2 * (columns + WIDEST_PANEL + BAND + ROWS * MOST_COPIES) + ALIGNMENT;
 }
 
 int64_t gw_lowrank_expand(items_in weights, items_in left, items_in right, bytes_in scale,
@@ -76,31 +115,83 @@ int64_t gw_lowrank_expand(items_in weights, items_in left, items_in right, bytes
 
 #else
 
+INLINE void R(put_piece)(uint32_t piece[ROWS][PANEL], const size_t h, const size_t w, real scale,
+                         const size_t starts[ROWS], const real *onto, real *sum) {
+    typedef real vector
+        __attribute__((vector_size(PAIR_LANES * sizeof(real)), aligned(1), may_alias));
+    for (size_t r = 0; r < h; r++) {
+        const size_t at = starts[r];
+        size_t i = 0;
+        for (; i + PAIR_LANES <= w; i += PAIR_LANES) {
+            const signed_vector product = (signed_vector) * (pair_vector *)(piece[r] + i);
+            *(vector *)(sum + at + i) = (onto ? *(const vector *)(onto + at + i) : (vector){0}) +
+                                        __builtin_convertvector(product, vector) * scale;
+        }
+        NO_OVERLAP for (; i < w; i++) sum[at + i] =
+            (onto ? onto[at + i] : 0) + (real)(int32_t)piece[r][i] * scale;
+    }
+}
+
+/* Writes the `h` rows that begin at `starts`. */
+NOT_INLINE void R(put_rows)(const uint32_t *left, const uint32_t *right, size_t pairs,
+                            size_t columns, real scale, const size_t starts[ROWS], size_t h,
+                            const real *onto, real *sum) {
+    for (size_t x = 0; x < columns; x += PANEL) {
+        _Alignas(64) uint32_t piece[ROWS][PANEL];
+        const size_t w = MIN(columns - x, PANEL);
+        const size_t ahead = (starts[h - 1] + columns + x * ROWS) * sizeof(real);
+        const uintptr_t next[2] = {(uintptr_t)sum + ahead, (uintptr_t)(onto ? onto : sum) + ahead};
+        multiply(left, right + pairs * x, pairs, next, ROWS * PANEL * sizeof(real), piece);
+        if (h < ROWS || w < PANEL) {
+            R(put_piece)(piece, h, w, scale, starts, onto ? onto + x : NULL, sum + x);
+        } else if (onto) {
+            R(put_piece)(piece, ROWS, PANEL, scale, starts, onto + x, sum + x);
+        } else {
+            R(put_piece)(piece, ROWS, PANEL, scale, starts, NULL, sum + x);
+        }
+    }
+    for (size_t r = 0; R(may_overflow)(R(magnitude)(scale) * (real)0x1p31) && r < h; r++)
+        for (size_t i = starts[r]; i < starts[r] + columns; i++) sum[i] = R(clamp)(sum[i]);
+}
+
+/* Writes values to which the product adds nothing. */
+INLINE void R(pass_over)(size_t from, size_t to, const real *onto, real *sum) {
+    if (from == to || onto == sum) return;
+    if (onto) {
+        memmove(sum + from, onto + from, (to - from) * sizeof(real));
+    } else {
+        memset(sum + from, 0, (to - from) * sizeof(real));
+    }
+}
+
 static int64_t R(expand)(factors f, const void *scale_bytes, size_t first, size_t rows,
                          const real *onto, real *sum, uint32_t *scratch) {
     const size_t rank = f.rank, pairs = (rank + 1) / 2, columns = f.columns;
     const real scale = R(from_bits)((word)load(sizeof(real), scale_bytes, 0));
     uint32_t *right = scratch + (0 - (uintptr_t)scratch) % 64 / 4;
-    uint32_t *left = right + pairs * (columns + WIDEST_PANEL);
+    uint32_t *band = right + pairs * ((columns + PANEL - 1) / PANEL * PANEL);
+    uint32_t *left = band + pairs * BAND;
     for (size_t x = 0; x < columns; x += PANEL)
         pack_factor(f.right, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL,
                     right + pairs * x);
-    for (size_t y = 0; y < rows; y += ROWS) {
-        const size_t h = MIN(rows - y, ROWS);
-        pack_factor(f.left, f.weights, rank, f.rows, first + y, h, ROWS, left);
-        for (size_t x = 0; x < columns; x += PANEL) {
-            _Alignas(64) uint32_t piece[ROWS][PANEL];
-            const size_t w = MIN(columns - x, PANEL);
-            const size_t ahead = ((y + ROWS) * columns + x * ROWS) * sizeof(real);
-            const uintptr_t next[2] = {(uintptr_t)sum + ahead,
-                                       (uintptr_t)(onto ? onto : sum) + ahead};
-            multiply(left, right + pairs * x, pairs, next, ROWS * PANEL * sizeof(real), piece);
-            for (size_t r = 0, at = y * columns + x; r < h; r++, at += columns) {
-                NO_OVERLAP for (size_t i = 0; i < w; i++) sum[at + i] =
-                    R(clamp)((onto ? onto[at + i] : 0) + (real)(int32_t)piece[r][i] * scale);
+    size_t done = 0;
+    for (size_t y = 0; y < rows; y += BAND) {
+        uint8_t live[BAND];
+        pack_factor(f.left, f.weights, rank, f.rows, first + y, MIN(rows - y, BAND), BAND, band);
+        const size_t count = list_live(band, pairs, live);
+        for (size_t at = 0; at < count; at += ROWS) {
+            const size_t h = MIN(count - at, ROWS);
+            size_t starts[ROWS];
+            for (size_t r = 0; r < h; r++) {
+                starts[r] = (y + live[at + r]) * columns;
+                R(pass_over)(done, starts[r], onto, sum);
+                done = starts[r] + columns;
             }
+            take_rows(band, pairs, live + at, h, left);
+            R(put_rows)(left, right, pairs, columns, scale, starts, h, onto, sum);
         }
     }
+    R(pass_over)(done, rows * columns, onto, sum);
     return 0;
 }
 

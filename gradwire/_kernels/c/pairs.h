@@ -16,12 +16,16 @@ typedef int32_t signed_vector __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE uint32_t pair(uint32_t first, uint32_t second) { return (first & 0xFFFF) | second << 16; }
 
-INLINE pair_vector add_pairs(pair_vector sum, uint32_t factor, pair_vector y) {
-    const pair_vector x = (pair_vector){0} + factor;
+/* Every lane of x holds the same pair. */
+INLINE pair_vector add_pair_vectors(pair_vector sum, pair_vector x, pair_vector y) {
     if (HAS_SIMD_ADD_PAIRS) return simd_add_pairs(sum, x, y);
 #define HIGH(v) ((pair_vector)((signed_vector)(v) >> 16))
     return sum + HIGH(x << 16) * HIGH(y << 16) + HIGH(x) * HIGH(y);
 #undef HIGH
+}
+
+INLINE pair_vector add_pairs(pair_vector sum, uint32_t factor, pair_vector y) {
+    return add_pair_vectors(sum, (pair_vector){0} + factor, y);
 }
 
 #endif

@@ -57,12 +57,12 @@ INLINE void rounds_scalar(const unsigned lanes, decoder *d, const uint8_t *table
 
 INLINE void rounds(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens) {
     const unsigned lanes = d->lanes;
+    if (simd_rounds(lanes, d, tables, n, tokens)) return;
     if (lanes == 1) rounds_scalar(1, d, tables, n, tokens);
     if (lanes == 2) rounds_scalar(2, d, tables, n, tokens);
     if (lanes == 4) rounds_scalar(4, d, tables, n, tokens);
     if (lanes == 8) rounds_scalar(8, d, tables, n, tokens);
-    if (!simd_rounds(lanes, d, tables, n, tokens) && lanes > 8)
-        rounds_scalar(lanes, d, tables, n, tokens);
+    if (lanes > 8) rounds_scalar(lanes, d, tables, n, tokens);
 }
 
 static void decode_tokens(decoder *d, const uint8_t *tables, size_t n, uint8_t *tokens) {

@@ -62,8 +62,7 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
 
 INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     const unsigned lanes = e->lanes;
-    if (e->resolution >= VECTOR_RESOLUTION && lanes >= 16 && simd_rounds(lanes, e, cells, n))
-        return;
+    if (e->resolution >= VECTOR_RESOLUTION && simd_rounds(lanes, e, cells, n)) return;
     if (lanes == 1) rounds_scalar(1, e, cells, n);
     if (lanes == 2) rounds_scalar(2, e, cells, n);
     if (lanes == 4) rounds_scalar(4, e, cells, n);
@@ -100,7 +99,7 @@ int64_t gw_rans_encode(bytes_in tokens, items_in row_classes, items_in column_cl
             sum += f;
         }
     }
-    simd_prepare(&e, freq, c.tables, n);
+    simd_prepare(&e, freq, c.tables, tokens.data, n);
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {
         _Alignas(64) uint8_t picked[CHUNK];

@@ -24,6 +24,9 @@ INLINE real R(clamp)(real x) {
     return R(from_bits)(key | (R(bits)(x) & ~MAGNITUDE_MASK));
 }
 
+/* Whether adding a value of this magnitude can make a finite sum infinite. */
+INLINE bool R(may_overflow)(real magnitude) { return !(REAL_MAX + magnitude <= REAL_MAX); }
+
 /* One step of an `add` layer. Without `add` the sum so far is +0, and is not read. */
 INLINE void R(put)(real *sum, size_t i, real value, bool add) {
     sum[i] = R(clamp)((add ? sum[i] : 0) + value);

@@ -1,7 +1,12 @@
 #include "tables.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define CRC_POLYNOMIAL 0x82F63B78u
 
+bool gw_has_arm_crc;
 uint32_t gw_crc_slices[8][256];
 uint32_t gw_crc_skip[4][256];
 uint64_t gw_crc_fold[2][2];
@@ -17,7 +22,19 @@ static uint32_t times_x(uint32_t value, int count) {
     return value;
 }
 
+static bool has_arm_crc(void) {
+#if defined(__ARM_FEATURE_CRC32) || (defined(__aarch64__) && defined(__APPLE__))
+    return true;
+#elif defined(__aarch64__) && defined(__linux__)
+    enum { CRC32_CAPABILITY = 1 << 7 }; /* HWCAP_CRC32, which not every C library declares */
+    return getauxval(AT_HWCAP) & CRC32_CAPABILITY;
+#else
+    return false;
+#endif
+}
+
 static void fill_crc(void) {
+    gw_has_arm_crc = has_arm_crc();
     uint32_t skipped[32];
     skipped[31] = times_x(1u << 31, 8 * GW_CRC_STRIDE);
     for (int bit = 30; bit >= 0; bit--) skipped[bit] = times_x(skipped[bit + 1], 1);

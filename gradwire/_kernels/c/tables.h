@@ -2,10 +2,12 @@
 #ifndef GW_TABLES_H
 #define GW_TABLES_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { GW_CRC_STRIDE = 1024 };
 
+extern bool gw_has_arm_crc; /* the instruction is optional before Armv8.1 */
 extern uint32_t gw_crc_slices[8][256];
 extern uint32_t gw_crc_skip[4][256]; /* advances a CRC over GW_CRC_STRIDE zero bytes */
 extern uint64_t gw_crc_fold[2][2]; /* carry-less multipliers that skip 256 and 64 bytes */

@@ -16,9 +16,9 @@
 #include <emmintrin.h>
 #define SIMD_FOLDER sse2
 #define VECTOR_BYTES 16
-#elif defined(__ARM_FEATURE_CRC32)
-#include <arm_acle.h>
-#define SIMD_FOLDER arm_crc
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#include <arm_neon.h>
+#define SIMD_FOLDER neon
 #define VECTOR_BYTES 16
 #else
 #define SIMD_FOLDER none

@@ -1,7 +1,16 @@
 /* What the rANS encoder and decoder share. */
 
+enum { MOST_GROUPS = 8 };
+
 typedef struct {
-} simd_encoder_tables, simd_decoder_tables;
+    /* The four bytes of the cells of the first tokens, in groups of 16 and each XORed with the
+     * group before. A cell's place is token * tables + table. */
+    _Alignas(16) uint8_t planes[MOST_GROUPS][4][16];
+    unsigned groups, tables;
+} simd_encoder_tables;
+
+typedef struct {
+} simd_decoder_tables;
 
 INLINE size_t simd_tokens_at_least(const uint8_t *tokens, size_t n, unsigned least,
                                    uint64_t *mask) {

@@ -1,15 +1,13 @@
 /* Decodes rANS eight lanes to a vector. */
 
 /* Eight plain loads: on most CPUs with AVX2, microcode makes the gather instruction slower. */
-INLINE __m256i gather8(const uint32_t *cells, __m256i index) {
-    __m128i halves[2] = {_mm256_castsi256_si128(index), _mm256_extracti128_si256(index, 1)};
-    UNROLL for (int h = 0; h < 2; h++) {
-        uint64_t low = (uint64_t)_mm_cvtsi128_si64(halves[h]),
-                 high = (uint64_t)_mm_extract_epi64(halves[h], 1);
-        halves[h] = _mm_setr_epi32((int)cells[(uint32_t)low], (int)cells[low >> 32],
-                                   (int)cells[(uint32_t)high], (int)cells[high >> 32]);
-    }
-    return _mm256_setr_m128i(halves[0], halves[1]);
+INLINE __m256i gather8(const uint32_t *cells, const uint32_t places[8]) {
+#define CELL(i) _mm256_set1_epi32((int)cells[places[i]])
+#define TWO(i) _mm256_blend_epi32(CELL(i), CELL(i + 1), 0xAA)
+    return _mm256_blend_epi32(_mm256_blend_epi32(TWO(0), TWO(2), 0xCC),
+                              _mm256_blend_epi32(TWO(4), TWO(6), 0xCC), 0xF0);
+#undef TWO
+#undef CELL
 }
 
 INLINE void simd_prepare(decoder *d, const table *tables, int count) {}
@@ -23,14 +21,20 @@ INLINE void gather_rounds(const unsigned vectors, decoder *d, const uint8_t *tab
     const __m256i slots = _mm256_set1_epi32((1 << d->resolution) - 1);
     memcpy(states, d->states, 32 * vectors);
     for (size_t i = 0; i < n; i += 8 * vectors) {
+        _Alignas(32) uint32_t places[MAX_LANES];
         for (unsigned v = 0; v < vectors; v++) {
-            __m256i x = states[v], index = _mm256_and_si256(x, slots);
+            __m256i index = _mm256_and_si256(states[v], slots);
             if (tables) {
                 __m128i bytes = _mm_loadl_epi64((const void *)(tables + i + 8 * v));
                 index =
                     _mm256_or_si256(index, _mm256_sllv_epi32(_mm256_cvtepu8_epi32(bytes), shift));
             }
-            __m256i cell = gather8(cells, index);
+            _mm256_store_si256((void *)(places + 8 * v), index);
+        }
+        /* Loading the places is quicker than taking them out of vectors. */
+        __asm__("" : "+m"(places));
+        for (unsigned v = 0; v < vectors; v++) {
+            __m256i x = states[v], cell = gather8(cells, places + 8 * v);
             __m256i q = _mm256_srlv_epi32(x, shift);
             __m256i r = _mm256_and_si256(_mm256_srli_epi32(cell, 8), _mm256_set1_epi32(4095));
             x = _mm256_add_epi32(_mm256_mullo_epi32(q, _mm256_srli_epi32(cell, 20)),
@@ -55,6 +59,7 @@ INLINE void gather_rounds(const unsigned vectors, decoder *d, const uint8_t *tab
 
 INLINE bool simd_rounds(unsigned lanes, decoder *d, const uint8_t *tables, size_t n,
                         uint8_t *tokens) {
-    if (lanes > 8) gather_rounds(lanes / 8, d, tables, n, tokens);
+    if (lanes == 16) gather_rounds(2, d, tables, n, tokens);
+    if (lanes > 16) gather_rounds(lanes / 8, d, tables, n, tokens);
     return lanes > 8;
 }

@@ -1,8 +1,9 @@
 /* CRC-32C by carry-less multiplication, 256 bytes at a time. */
 
-INLINE bool simd_step8(uint32_t *crc, uint64_t bytes) {
-    *crc = (uint32_t)_mm_crc32_u64(*crc, bytes);
-    return true;
+INLINE bool simd_has_step8(void) { return true; }
+
+INLINE uint32_t simd_step8(uint32_t crc, uint64_t bytes) {
+    return (uint32_t)_mm_crc32_u64(crc, bytes);
 }
 
 INLINE __m512i fold(__m512i x, int distance, __m512i next) {
@@ -24,7 +25,7 @@ static uint32_t fold_blocks(uint32_t crc, const uint8_t *p, size_t n) {
     uint64_t rest[8];
     _mm512_storeu_si512(rest, fold(fold(fold(x[0], 1, x[1]), 1, x[2]), 1, x[3]));
     crc = 0;
-    for (int i = 0; i < 8; i++) simd_step8(&crc, rest[i]);
+    for (int i = 0; i < 8; i++) crc = simd_step8(crc, rest[i]);
     return crc;
 }
 

@@ -31,3 +31,7 @@ INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float
     _mm512_storeu_si512(lane_states, states);
     return (int64_t)i;
 }
+
+INLINE bool simd_look_up(const uint8_t *marked, const float *table, float *sum, bool add) {
+    return false;
+}

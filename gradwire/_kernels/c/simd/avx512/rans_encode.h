@@ -1,6 +1,7 @@
 /* Encodes rANS 16 lanes to a vector, and looks cells up by permutation. */
 
-INLINE void simd_prepare(encoder *e, const uint16_t *freq, int tables, size_t n) {
+INLINE void simd_prepare(encoder *e, const uint16_t *freq, int tables, const uint8_t *tokens,
+                         size_t n) {
     e->simd.token_bits = 8 - bitlen((unsigned)tables - 1);
     for (unsigned i = 0; n >= 64 && i < TOKENS; i++) {
         unsigned table = MIN(i >> e->simd.token_bits, (unsigned)tables - 1);
@@ -105,5 +106,5 @@ INLINE bool simd_rounds(unsigned lanes, encoder *e, const uint32_t *cells, size_
     if (lanes == 32) vector_rounds(2, e, cells, n);
     if (lanes == 64) vector_rounds(4, e, cells, n);
     if (lanes == 128) vector_rounds(8, e, cells, n);
-    return true;
+    return lanes >= 16;
 }

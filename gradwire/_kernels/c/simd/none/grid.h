@@ -7,3 +7,9 @@ INLINE int64_t simd_expand(int size, const uint8_t *codes, size_t n, const float
                            uint32_t *lane_states, float *sum, bool add) {
     return 0;
 }
+
+/* Does what look_up does, for trellis codes and from the same `table` as above. Gives whether it
+ * did. */
+INLINE bool simd_look_up(const uint8_t *marked, const float *table, float *sum, bool add) {
+    return false;
+}
