@@ -34,9 +34,9 @@ def hold_tensor(
     """All the records of a tensor whose segments are written already."""
     kind, start = records.TENSOR, header.write(number, name)
     for segment in segments[:-1]:
-        chain.hold(kind, start + segment)
+        chain.hold(kind, start, segment)
         kind, start = records.SEGMENT, varint(number)
-    chain.hold(kind, start + as_last(segments[-1]) if segments else start)
+    chain.hold(kind, start, as_last(segments[-1]) if segments else b"")
 
 
 def _finished(segment: EncodedSegment | bytes, last: bool) -> list[Buffer]:

@@ -36,15 +36,21 @@ class Header:
         self.sparse, self.based, self.transform = sparse, based, transform
 
     def write(self, number: int, name: bytes) -> bytes:
-        flags = self.sparse | self.based << 1 | bool(self.transform) << 2 | len(self.kinds) << 4
+        flags = self.sparse | self.based << 1 | (self.transform is not None) << 2
         form = _form(self.dtype.id, self.shape, flags, self.kinds)
-        fields = varint(number) + varint(len(name)) + name + form
+        fields = _number_and_length(number, len(name)) + name + form
         return fields + self.transform.write() if self.transform else fields
 
 
 @lru_cache(maxsize=1024)
 def _form(dtype: int, shape: tuple[int, ...], flags: int, kinds: tuple[int, ...]) -> bytes:
-    return b"".join((bytes((dtype, len(shape))), *map(varint, shape), bytes((flags, *kinds))))
+    layers = bytes((flags | len(kinds) << 4, *kinds))
+    return b"".join((bytes((dtype, len(shape))), *map(varint, shape), layers))
+
+
+@lru_cache(maxsize=4096)
+def _number_and_length(number: int, length: int) -> bytes:
+    return varint(number) + varint(length)
 
 
 def read_key(cursor: Cursor, structure: int, number: int) -> Key:

@@ -1,5 +1,6 @@
 """Finding the small tensors of a message that can be planned together, and planning them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..errors import NonFiniteError
@@ -21,19 +22,25 @@ _FEWEST = 2
 def planned_in_batches(jobs: Iterable[Job], feedback: Feedback | None) -> Iterator[Job]:
     """The jobs in order. It reads a few ahead, and gives plans to those that suit a batch."""
     waiting: list[Job] = []
-    groups: dict[tuple[int, DType], list[Job]] = {}
+    groups: dict[tuple[int, DType], list[Job]] = defaultdict(list)
     batched = total = 0
     for job in jobs:
         waiting.append(job)
         source, codec = job.source, job.rule.codec
-        total += source.size + _JOB_VALUES
-        # The format has one dtype too wide for a segment to hold that many values.
-        small = 0 < source.size <= SMALL_VALUES and source.dtype.size <= 8
-        plain = source.positions is None and job.base is None and job.x is None
-        if small and plain and codec.takes_batches and job.context.first_name == job.context.name:
+        dtype, size = source.dtype, source.size + _JOB_VALUES
+        total += size
+        if (
+            0 < source.size <= SMALL_VALUES
+            and codec.takes_batches
+            # A segment cannot hold that many of the widest elements.
+            and dtype.size <= 8
+            and source.positions is None
+            and job.base is None
+            and job.context.first_name == job.context.name
+        ):
             # A plug-in's stage need not be hashable.
-            groups.setdefault((id(codec), source.dtype), []).append(job)
-            batched += source.size + _JOB_VALUES
+            groups[id(codec), dtype].append(job)
+            batched += size
         if not groups or batched >= _BATCH_VALUES or total >= _WAITING_VALUES:
             yield from _released(waiting, groups, feedback)
             batched = total = 0

@@ -20,6 +20,15 @@ enum { EXACT_LOGARITHMS = 4096 };
 INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width, token_form form,
                         uint8_t *restrict tokens) {
     const unsigned m = form.mantissa;
+    /* Below two to the mantissa and one, a token is its value. */
+    if (width <= form.shift + m + 1) {
+        for (size_t i = 0; i < n; i++) {
+            const uint64_t symbol = load(size, symbols, i);
+            tokens[i] = (uint8_t)(size < 8 && form.shift < 32 ? (uint32_t)symbol >> form.shift
+                                                              : symbol >> form.shift);
+        }
+        return 0;
+    }
     if (width > 24) {
         for (size_t i = 0; i < n; i++) {
             uint64_t v = load(size, symbols, i) >> form.shift;
@@ -295,7 +304,6 @@ int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row
     if (coarser) {
         form.shift += coarser, copied = true;
         REQUIRE(form.shift < 64);
-        REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
         coarsen(&h, coarser, &h);
     }
     *result = (gw_rans_model){.bits = useless,
@@ -319,5 +327,7 @@ int64_t gw_rans_plan(items_in symbols, size_t width, bool decaying, items_in row
         if (*resolution >= wanted) wanted = 0;
     }
     result->bits = (size_t)bits + 1;
+    if (coarser && !(useless && result->bits >= useless))
+        REQUIRE(!BY_SIZE(symbols.item, tokenize, symbols.data, n, width, form, tokens.data));
     return 0;
 }

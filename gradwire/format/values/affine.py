@@ -1,6 +1,7 @@
 """The `affine` block: integer codes, with a scale and an integer zero point for each group."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -75,6 +76,7 @@ class AffineBlock(Block):
         self.scales = saturated(self.scales.astype(F64) * factor, self.scales.dtype)
 
 
+@lru_cache(maxsize=4096)
 def _fields(count: int, group: int, shared_zero: int) -> bytes:
     return varint(group if group < count else 0) + varint(shared_zero)
 

@@ -140,14 +140,15 @@ class ChainWriter:
         self._held = bytearray()
         write(start)
 
-    def hold(self, kind: int, body: bytes) -> None:
+    def hold(self, kind: int, start: bytes, rest: bytes) -> None:
         """Adds a record that is sealed and written later, in one call with those around it."""
-        if len(body) >= _HOLD_BELOW:
-            return self.add(seal(kind, [body]))
-        self._held += HEADER.pack(0, (len(body) | kind << 24) << 32)
-        self._held += body
-        self.offset += HEADER_BYTES + len(body)
-        if len(self._held) >= _HOLD_BELOW:
+        length, held = len(start) + len(rest), self._held
+        if length >= _HOLD_BELOW:
+            return self.add(seal(kind, [start, rest]))
+        held += HEADER.pack(0, (length | kind << 24) << 32) + start
+        held += rest
+        self.offset += HEADER_BYTES + length
+        if len(held) >= _HOLD_BELOW:
             self._release()
 
     def _release(self) -> None:
@@ -170,7 +171,7 @@ class ChainWriter:
             self._write(part)
 
     def end(self, tensors: int) -> None:
-        self.hold(END, varint(tensors) + varint(self.offset))
+        self.hold(END, varint(tensors), varint(self.offset))
         self._release()
 
 

@@ -48,7 +48,7 @@ class Residual(NamedTuple):
         return tuple.__new__(cls, (source.dtype, source.shape, values, positions))
 
     def check(self, key: Key, source: Source) -> None:
-        if source.shape != self.shape or source.dtype.working != self.dtype.working:
+        if source.shape != self.shape or source.dtype.working is not self.dtype.working:
             raise InputError(
                 f"the residual is for {self.dtype.name} {self.shape}, but the tensor is now "
                 f"{source.dtype.name} {source.shape}; reset() its name to start afresh"

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
+from typing import Any
 
 import numpy as np
 
@@ -92,31 +93,34 @@ class Step:
 
     def _with_residuals(self, jobs: list[Job]) -> Batch | None:
         dtype, arrays = jobs[0].context.dtype, [job.source.values for job in jobs]
-        ends, parts, energies = ends_of(arrays), [], []
-        flat = self._spare_for(jobs, int(ends[-1]), dtype.working)
+        names, ends = [job.context.name for job in jobs], ends_of(arrays)
+        residuals = list(map(self._old.get, names))
+        if any([residual.positions is not None for residual in residuals if residual]):
+            return None
+        flat = self._spare_for(names, int(ends[-1]), dtype.working)
+        parts = [flat[start:end] for start, end in pairwise([0, *ends.tolist()])]
         if dtype.is_narrow:
             native.widen(np.concatenate(arrays), dtype.id, flat)
+            arrays = parts
         # Residuals lie apart, and a call for each costs less than gathering them would.
-        for job, (start, end) in zip(jobs, pairwise([0, *ends.tolist()]), strict=True):
-            x, residual = flat[start:end], self._old.get(job.context.name)
-            given = x if dtype.is_narrow else job.source.values
-            if not residual:
-                energies.append(native.blend(given, 0.0, given, x))
-            elif residual.positions is None:
-                residual.check(job.context.name, job.source)
+        energies = []
+        for job, name, residual, given, x in zip(
+            jobs, names, residuals, arrays, parts, strict=True
+        ):
+            if residual:
+                residual.check(name, job.source)
                 energies.append(native.blend(residual.values, self._decay, given, x))
             else:
-                return None
-            parts.append(x)
+                energies.append(native.blend(given, 0.0, given, x))
         if not math.isfinite(sum(energies)):
             return None
         for job, x, energy in zip(jobs, parts, energies, strict=True):
             job.x, job.energy = Entries(x), energy
         return Batch(flat, ends)
 
-    def _spare_for(self, jobs: list[Job], size: int, working: np.dtype[np.floating]) -> Array:
+    def _spare_for(self, names: list[Key], size: int, working: np.dtype[Any]) -> Array:
         """An earlier batch's array, if these tensors' spares are all of it; or else a new one."""
-        spares = [self._state.spares.pop(job.context.name, NOTHING) for job in jobs]
+        spares = list(map(self._state.spares.pop, names, repeat(NOTHING)))
         whole = spares[0].base
         fits = isinstance(whole, np.ndarray) and whole.shape == (size,) and whole.dtype == working
         if fits and sum([spare.size for spare in spares if spare.base is whole]) == size:
@@ -134,7 +138,7 @@ class Step:
     def settle(self, job: Job, plan: Plan, segments: Sequence[Segment | bytes]) -> None:
         """For a tensor that has been written."""
         context, x, left = job.context, job.x, job.left
-        self._bytes_in += context.size * context.dtype.size
+        self._bytes_in += job.source.size * job.source.dtype.size
         if x is None:
             return
         if not math.isfinite(job.energy) and not np.isfinite(x.values).all():
