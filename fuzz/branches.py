@@ -27,11 +27,12 @@ ENCODER_SIDE = {
     "format/coders/packed.py": ("pack",),
     "format/coders/rans.py": ("RansPlan",),
     "format/coders/streams.py": ("write_stream", "write_streams"),
-    "format/values/affine.py": ("AffineBlock.write",),
+    "format/values/affine.py": ("AffineBlock.write", "_fields", "write_affine_blocks"),
     "format/values/lowrank.py": ("LowRankBlock.write",),
-    "format/values/raw.py": ("RawBlock.write",),
-    "format/framing.py": ("start_message",),
-    "format/segment.py": ("write_segment",),
+    "format/values/raw.py": ("RawBlock.write", "_planes_of", "write_raw_blocks"),
+    "format/framing.py": ("start_message", "hold_tensor"),
+    "format/segment.py": ("write_segment", "whole_segment_fields"),
+    "format/indices/listed.py": ("write_deltas",),
 }
 
 

@@ -18,9 +18,12 @@ def read_tensor(key: Key | None, tensor: Any) -> Source:
         if type(tensor) is not np.ndarray:
             if isinstance(tensor, Sparse):
                 return read_entries(tensor.indices, tensor.values, tensor.shape)
-            if is_torch(tensor) and str(tensor.layout) != "torch.strided":
+            if not is_torch(tensor):
+                tensor = as_array(tensor)
+            elif str(tensor.layout) == "torch.strided":
+                tensor = from_torch(tensor)
+            else:
                 return _read_torch_sparse(tensor)
-            tensor = as_array(tensor)
         dtype = dtype_of(tensor)
         return Source(dtype, tensor.shape, flattened(tensor, dtype))
     except InputError as error:

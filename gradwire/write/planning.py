@@ -39,10 +39,10 @@ def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> None:
         if job.rule is not rule:
             rule = job.rule
             group = groups.setdefault(rule, {})
-        if first := group.get(context.first_name):
+        if tied and (first := group.get(context.first_name)):
             first.tied.append(context)
             continue
-        if entries and context.first_name in tied:
+        if tied and entries and context.first_name in tied:
             # Segments may be views of these, which an Encoder overwrites after the first name.
             entries = Entries(entries.values.copy(), entries.positions)
         try:

@@ -43,3 +43,19 @@ def test_streams_are_the_same_together_as_alone(coder, dtype, decaying):
             cursor = Cursor(memoryview(data), 0, DEFAULT_LIMITS)
             assert np.array_equal(read_stream(cursor, symbols.size, 32).symbols(), symbols)
             cursor.finish()
+
+
+@each("coder", ["auto", "rice", "rans"])
+@each("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+@each("decaying", [False, True])
+def test_streams_that_no_coder_shrinks_have_room(coder, dtype, decaying):
+    rng, most = np.random.default_rng(0), np.iinfo(dtype).max
+    streams = [
+        rng.integers(most, size=n, dtype=dtype, endpoint=True) for n in (1, 256, 511, 40_000)
+    ]
+    # Half are small, so that the others take a Rice code's escape.
+    streams += [one * (rng.random(one.size) < 0.5) for one in streams]
+    written = write_streams(*joined(streams), 64, coder, decaying=decaying)
+    for data, symbols in zip(written, streams, strict=True):
+        cursor = Cursor(memoryview(data), 0, DEFAULT_LIMITS)
+        assert np.array_equal(read_stream(cursor, symbols.size, 64).symbols(), symbols)

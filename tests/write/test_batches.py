@@ -149,3 +149,21 @@ def test_large_residuals_are_added_alike_on_any_number_of_threads(dtype):
         assert first == second and encoders[0].stats == encoders[1].stats
         expected = expected + x.astype(np.float32) - gw.decode(first).astype(np.float32)
         assert all(np.array_equal(encoder.residuals[0], expected) for encoder in encoders)
+
+
+@each("codec", ["lossless", "topk(ratio=0.1) + affine(bits=8)"])
+def test_torch_tensors_are_batched_too(codec, batched, torch):
+    rng = np.random.default_rng(0)
+    model = {f"w{n}": torch.from_numpy(rng.standard_normal((9, 20), np.float32)) for n in range(6)}
+    model |= {"half": model["w0"].bfloat16(), "turned": model["w1"].bfloat16().T}
+    assert gw.encode(model, codec) == gw.encode(OneByOne(model), codec)
+    assert sorted(batched) == sorted(model)
+
+
+def test_a_subclass_that_chooses_otherwise_is_not_batched():
+    class First(type(gw.Codec.parse("topk(k=1)").selector)):
+        def choose(self, entries, context):
+            return entries.subset(np.array([0]))
+
+    decoded = gw.decode(gw.encode([np.float32([1, 5]), np.float32([2, 6])], First(k=1)))
+    assert [one.tolist() for one in decoded] == [[1, 0], [2, 0]]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -55,7 +55,8 @@ class Residual(NamedTuple):
             ).at(key)
 
 
-class Sum(NamedTuple):
+@dataclass(slots=True)
+class Sum:
     """out = factor * kept + given, still to be computed. `given` may be narrower than the rest."""
 
     kept: Array | None
