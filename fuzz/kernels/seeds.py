@@ -10,6 +10,7 @@ import numpy as np
 
 import gradwire as gw
 from gradwire._kernels import native
+from gradwire.read import batches
 from gradwire.read.salvage import resync
 from tools.bind_kernels import kernels_by_name
 
@@ -55,9 +56,14 @@ def record() -> dict[str, list[bytes]]:
     for name in ROLES:
         setattr(native, name, wrapped(name, getattr(native, name)))
     resync.crc32c = native.crc32c
+    # As for a large batch, which has room to decode its streams side by side.
+    batches._LEAST_SCRATCH = 1 << 19
     for message, base in cases():
         with suppress(gw.DecodeError):
             limits = gw.Limits(max_bytes=1 << 20)
-            gw.decode(message, base=base and gw.decode(base), limits=limits, threads=1)
+            options = {"base": base and gw.decode(base), "limits": limits, "threads": 1}
+            # Only a Decoder calls the single kernels for small tensors.
+            gw.Decoder(**options).feed(message)
+            gw.decode(message, dense=len(message) % 4 > 0, **options)
             gw.salvage(message[:10] + message[11:], limits=limits)
     return {name: sorted(seeds, key=zlib.crc32)[:_MOST_SEEDS] for name, seeds in calls.items()}

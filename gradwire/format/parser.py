@@ -14,10 +14,22 @@ from ..tensors.structure import SINGLE, Key
 from .header import Header, HeaderReader, read_header, read_key
 from .indices.bitmap import Bitmap
 from .indices.seeded import Seeded
-from .segment import Segment, load_segment, parse_segment
+from .segment import (
+    BLOCK,
+    COUNT,
+    ENCODING,
+    HEAD_AT,
+    LAST,
+    LAYER,
+    SPAN,
+    START,
+    Segment,
+    load_segment,
+    parse_segment,
+)
 from .values import BLOCKS
 from .wire import records
-from .wire.fields import Cursor
+from .wire.fields import Cursor, Fields
 from .wire.limits import Limits
 from .wire.records import (
     CHECKED_FROM,
@@ -37,45 +49,31 @@ Counting = Literal["dense", "entries", "nothing"]
 class StoredTensor:
     """A tensor as it lies in a message, not yet decoded. `size` is its records' bytes so far.
 
-    `fields` has the parsed fields of its segments, one after another, and `bodies` the record of
-    each. `entries` counts their values, and `factored` says if any has a factored block. The latest
-    began at the layer and position `latest_start`, and ended at `place`.
+    `parsed` has the fields of each segment, with the body of its record. `place` is the layer and
+    position at which the last of them ended.
     """
 
-    __slots__ = (
-        "bodies",
-        "entries",
-        "factored",
-        "fields",
-        "header",
-        "key",
-        "latest_start",
-        "offset",
-        "place",
-        "size",
-    )
+    __slots__ = ("header", "key", "offset", "parsed", "place", "size")
 
     def __init__(self, key: Key, header: Header, offset: int) -> None:
         self.key, self.header, self.offset = key, header, offset
-        self.fields: list[int] = []
-        self.bodies: list[memoryview] = []
-        self.size = self.entries = 0
-        self.factored = False
-        self.latest_start = self.place = (0, 0)
+        self.parsed: list[tuple[Fields, memoryview]] = []
+        self.size = 0
+        self.place = (0, 0)
 
     def segments(self) -> Iterator[Segment]:
-        fields = iter(self.fields)
-        for body in self.bodies:
-            yield load_segment(fields, body, self.header)
+        for fields, body in self.parsed:
+            yield load_segment(iter(fields), body, self.header)
 
-    def forget_segments(self) -> None:
-        self.fields, self.bodies = [], []
+    @property
+    def has_factors(self) -> bool:
+        return any([BLOCKS[fields[BLOCK]].is_factored for fields, _ in self.parsed])
 
 
-def _entry_bytes(span: int, count: int, encoding: int, header: Header) -> int:
+def _entry_bytes(fields: Fields, header: Header) -> int:
     """A bitmap counts too: a few bytes of message could otherwise ask for any number of them."""
-    bitmap = (span + 7) >> 3 if encoding in (Bitmap.id, Seeded.id) else 0
-    return count * (8 + header.dtype.size) + bitmap
+    bitmap = (fields[SPAN] + 7) >> 3 if fields[ENCODING] in (Bitmap.id, Seeded.id) else 0
+    return fields[COUNT] * (8 + header.dtype.size) + bitmap
 
 
 def _wrong_number(number: int, due: int) -> DecodeError:
@@ -110,8 +108,9 @@ class Parser:
         self.ended = False
         self._counting, self._expected, self._wanted = counting, expected, wanted
         self._cursor_type = cursor_type
-        # Any other cursor is there to see every field.
-        self._read_header = HeaderReader().read if cursor_type is Cursor else read_header
+        # Any other type of cursor is there to see every field.
+        repeats = self.structure != SINGLE and cursor_type is Cursor
+        self._read_header = HeaderReader().read if repeats else read_header
         self._next_number = self._bytes = 0
 
     def record(self, data: memoryview, at: int, end: int) -> StoredTensor | None:
@@ -137,19 +136,16 @@ class Parser:
             return None
         header = tensor.header
         if header.kinds:
-            at = cursor.at
             fields = parse_segment(cursor, header)
-            layer, start, span, count, encoding, last, _, block = fields[:8]
-            if (begins := (layer, start)) < tensor.place:
-                raise refuse("segment-order", "a segment overlaps or goes back", cursor.origin + at)
-            tensor.latest_start, tensor.place = begins, (layer, start + span)
-            tensor.fields += fields
-            tensor.bodies.append(cursor.body)
-            tensor.entries += count
-            tensor.factored |= BLOCKS[block].is_factored
-            self.open = None if last else tensor
+            layer, start = fields[LAYER], fields[START]
+            if (layer, start) < tensor.place:
+                at = cursor.origin + fields[HEAD_AT]
+                raise refuse("segment-order", "a segment overlaps or goes back", at)
+            tensor.place = layer, start + fields[SPAN]
+            tensor.parsed.append((fields, cursor.body))
+            self.open = None if fields[LAST] else tensor
             if header.sparse and self._counting == "entries":
-                self.count_bytes(tensor.key, _entry_bytes(span, count, encoding, header))
+                self.count_bytes(tensor.key, _entry_bytes(fields, header))
         cursor.finish()
         tensor.size += HEADER_BYTES + cursor.at
         if not self.open:

@@ -15,6 +15,12 @@ from .wire.limits import MAX_ENTRIES
 from .wire.refusals import refuse
 
 _LAYER, _UNASSIGNED, _WHOLE, _LAST = 0x0F, 0x30, 0x40, 0x80
+
+# Where a segment's own fields are among those that `parse_segment` gives. ORIGIN is its record's.
+LAYER, START, SPAN, COUNT, ENCODING, LAST, KIND, BLOCK, ORIGIN, HEAD_AT = range(10)
+# By id. Looking these up on a class takes as long as reading a field.
+_POSITION_PARSERS = tuple(encoding.parse if encoding else None for encoding in ENCODINGS)
+_BLOCK_PARSERS = tuple((block.parse, block.is_exact, block.is_factored) for block in BLOCKS)
 _LAST_HEADS = [bytes((head | _LAST,)) for head in range(256)]
 
 
@@ -90,31 +96,34 @@ def parse_segment(cursor: Cursor, header: Header) -> Fields:
         raise cursor.unknown_id("index-encoding", "index encoding", encoding)
     if (block_id := cursor.u8("value block")) >= len(BLOCKS):
         raise cursor.unknown_id("value-block", "value block", block_id)
-    positions_type, block_type, kind = ENCODINGS[encoding], BLOCKS[block_id], header.kinds[layer]
-    if positions_type is None and header.sparse:
+    parse_positions, kind = _POSITION_PARSERS[encoding], header.kinds[layer]
+    parse_block, is_exact, is_factored = _BLOCK_PARSERS[block_id]
+    if header.sparse and not parse_positions:
         raise refuse("sparse-flag", "a sparse tensor has a dense segment")
-    if (kind != ADD and not block_type.is_exact) or (positions_type and block_type.is_factored):
-        raise refuse("block-use", f"a {block_type.name} block cannot serve this segment")
+    if (kind != ADD and not is_exact) or (parse_positions and is_factored):
+        raise refuse("block-use", f"a {BLOCKS[block_id].name} block cannot serve this segment")
 
     start, span = 0, header.size
     if not head & _WHOLE:
         start, span = cursor.varint("start"), cursor.varint("span")
     if not span or start + span > header.size:
         raise refuse("segment-range", f"{span} values from {start} are not within {header.size}")
-    count = cursor.varint("count") if positions_type else span
-    if not 0 < count <= span or (count > MAX_ENTRIES and not block_type.is_factored):
+    count = cursor.varint("count") if parse_positions else span
+    if not 0 < count <= span or (count > MAX_ENTRIES and not is_factored):
         raise refuse("segment-count", f"a segment of span {span} cannot have {count} values")
 
     positions_at = cursor.at
-    positions = positions_type.parse(cursor, span, count) if positions_type else ()
+    positions = parse_positions(cursor, span, count) if parse_positions else ()
     values_at = cursor.at
-    block = block_type.parse(cursor, count, header.dtype.working.itemsize)
-    if block_type.is_exact and not _can_store(kind, header.dtype, DTYPES[block[0]]):
+    block = parse_block(cursor, count, header.dtype.working.itemsize)
+    if is_exact and not _can_store(kind, header.dtype, DTYPES[block[0]]):
         what = f"the {KIND_NAMES[kind]} layer of a {header.dtype.name} tensor"
         raise refuse("raw-dtype", f"{what} cannot hold {DTYPES[block[0]].name}")
-    own = layer, start, span, count, encoding, head & _LAST, kind, block_id
-    places = cursor.origin, head_at, positions_at, values_at, cursor.at
-    return own + places + positions + block
+    own = (
+        layer, start, span, count, encoding, head & _LAST, kind, block_id,
+        cursor.origin, head_at, positions_at, values_at, cursor.at,
+    )  # fmt: skip
+    return own + positions + block
 
 
 def load_segment(fields: Iterator[int], body: memoryview, header: Header) -> Segment:

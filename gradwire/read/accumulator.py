@@ -18,14 +18,14 @@ from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
-from ..tensors.dtypes import Buffer
+from ..tensors.dtypes import Array, Buffer
 from ..tensors.expected import Expected
 from ..tensors.frameworks import Converter, is_torch
 from ..tensors.sparse import Sparse
 from ..tensors.statistics import largest, moments
 from ..tensors.structure import MAPPING, Key, pack
 from ..threads import thread_count
-from .batches import build_small, copied
+from .batches import build_small
 from .decode import parse
 from .reconstruct import TensorDecoder
 from .sums import HostSum, Maximum, Sum, host_reals
@@ -108,19 +108,12 @@ class Accumulator:
         """
         weight, entries, spread = _checked_weight(weight), {}, None
         view = as_bytes(data)
-        for tensor, built in build_small(view, self._parsed(view), dense=False):
+        for tensor, positions, values in build_small(view, self._parsed(view), dense=False):
             own = self._sums[tensor.key]
             if spread is None and not self._on_device and _spread_over_entries(tensor):
                 spread = tensor.key
-            if built and not (own.needs_dense and tensor.header.sparse):
-                positions, values = copied(tensor, built)
-            else:
-                decoded = TensorDecoder(tensor, None, own.needs_dense, self._threads).finish()
-                positions, values = (
-                    (decoded.indices, decoded.values)
-                    if isinstance(decoded, Sparse)
-                    else (None, decoded)
-                )
+            if values is None or (own.needs_dense and positions is not None):
+                positions, values = self._decoded(tensor, own.needs_dense)
             entries[tensor.key] = own.convert(positions, values.ravel())
         self._add(entries, weight, spread)
 
@@ -208,6 +201,10 @@ class Accumulator:
             why = "the message is a difference from a base, which an Accumulator cannot add"
             raise refuse("base-digest", why) from None
 
+    def _decoded(self, tensor: StoredTensor, dense: bool) -> tuple[Array | None, Array]:
+        found = TensorDecoder(tensor, None, dense, self._threads).finish()
+        return (found.indices, found.values) if isinstance(found, Sparse) else (None, found)
+
     def _add(self, entries: dict[Key, tuple[Any, Any]], weight: float, spread: Key | None) -> None:
         tops, clipping = self._measure(entries) if self._finite else ({}, 1.0)
         factor = weight * clipping
@@ -262,7 +259,7 @@ class Accumulator:
 
 
 def _spread_over_entries(tensor: StoredTensor) -> bool:
-    return tensor.factored or tensor.header.transform is not None
+    return tensor.has_factors or tensor.header.transform is not None
 
 
 def _checked_weight(weight: Any) -> float:

@@ -19,7 +19,7 @@ from ..tensors.frameworks import converter_for
 from ..tensors.sparse import Sparse
 from ..tensors.structure import pack
 from ..threads import thread_count
-from .batches import build_small, copied
+from .batches import build_small
 from .out import Destinations
 from .reconstruct import TensorDecoder, located
 
@@ -76,17 +76,15 @@ def decode(
     structure, tensors = parse(view, limits, "dense" if dense else "entries", expected, base)
     converters = expected.converters() if expected else {}
     results = {}
-    for tensor, built in build_small(view, tensors, dense):
-        own = converters.get(tensor.key, convert)
-        if built:
-            positions, values = copied(tensor, built)
-            results[tensor.key] = (
-                own(values)
-                if positions is None
-                else Sparse(own(positions), own(values), tensor.header.shape)
-            )
+    for tensor, positions, values in build_small(view, tensors, dense):
+        key = tensor.key
+        own = converters[key] if expected else convert
+        if values is None:
+            results[key] = TensorDecoder(tensor, base, dense, workers).finish(own)
+        elif positions is None:
+            results[key] = own(values)
         else:
-            results[tensor.key] = TensorDecoder(tensor, base, dense, workers).finish(own)
+            results[key] = Sparse(own(positions), own(values), tensor.header.shape)
     return pack(structure, results)
 
 

@@ -190,11 +190,10 @@ class Decoder:
                 self._expected.check_complete(parser.keys)
             check_present(self._names or (), parser.keys)
         elif tensor and self._names is not None and tensor.key not in self._names:
-            tensor.forget_segments()
+            tensor.parsed.clear()
         elif tensor:
             if not self._current:
-                options = self._base, self._dense, self._threads
-                self._current = TensorDecoder(tensor, *options, unfinished=bool(parser.open))
+                self._current = TensorDecoder(tensor, self._base, self._dense, self._threads)
             if parser.open:
                 self._current.advance()
                 return

@@ -76,18 +76,19 @@ class Destinations:
         wrapped = {key: aside.pop(key) for key in self._wrappers}
         if wrapped:
             self._fill_wrappers(wrapped)
-        for tensor, built in build_small(message, stored, dense=True):
+        for tensor, _, values in build_small(message, stored, dense=True, copy=False):
             key, target = tensor.key, self._tensors[tensor.key]
             if key in aside:
                 _store(target, aside.pop(key))
             elif key in first:
                 continue
             elif (memory := self._memories.get(key)) is None:
-                decoded = built[1] if built else TensorDecoder(tensor, base, True, threads).finish()
-                _store(target, decoded)
+                if values is None:
+                    values = TensorDecoder(tensor, base, True, threads).finish()
+                _store(target, values)
             else:
-                if built:
-                    memory[:] = built[1].ravel()
+                if values is not None:
+                    memory[:] = values.ravel()
                 else:
                     TensorDecoder(tensor, base, True, threads, memory).advance(last=True)
                 if not isinstance(target, np.ndarray):

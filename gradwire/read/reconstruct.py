@@ -8,6 +8,7 @@ from ..errors import DecodeError
 from ..format.base import Base, base_elements
 from ..format.builder import TensorBuilder, build_entries
 from ..format.parser import StoredTensor
+from ..format.segment import LAST
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Array
 from ..tensors.frameworks import Converter
@@ -29,7 +30,6 @@ class TensorDecoder:
         dense: bool,
         threads: int,
         memory: Array | None = None,
-        unfinished: bool = False,
     ) -> None:
         self._tensor, self._threads = tensor, threads
         self._builder: TensorBuilder | None = None
@@ -43,7 +43,7 @@ class TensorDecoder:
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
-            if base_values is not None and unfinished:
+            if base_values is not None and tensor.parsed and not tensor.parsed[-1][0][LAST]:
                 # The caller gets control back before the last segment, and may change the base.
                 base_values = base_values.copy()
             if memory is None:
@@ -59,7 +59,7 @@ class TensorDecoder:
                 self._builder.build(self._tensor.segments(), last)
             except (DecodeError, MemoryError) as error:
                 raise located(error, self._tensor) from error.__cause__
-            self._tensor.forget_segments()
+            self._tensor.parsed.clear()
 
     def wait(self) -> None:
         """Afterwards no thread is at work on the tensor, so it can be copied."""
@@ -72,7 +72,8 @@ class TensorDecoder:
             self.advance(last=True)
             return convert(self.elements.reshape(header.shape))
         try:
-            positions, values = build_entries(header, list(self._tensor.segments()), self._threads)
+            segments = list(self._tensor.segments())
+            positions, values = build_entries(header, segments, self._threads)
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
         return Sparse(convert(positions), convert(values), header.shape)

@@ -77,7 +77,7 @@ def outcome(read, data):
 def batched(data, dense=True):
     view = memoryview(data)
     stored = decoding.parse(view, None, "entries")[1]
-    return [built is not None for _, built in build_small(view, stored, dense)]
+    return [values is not None for *_, values in build_small(view, stored, dense)]
 
 
 @pytest.fixture(params=LEVELS)
@@ -124,6 +124,8 @@ def test_the_kernel_builds_all_that_the_usual_codecs_write(codec, level):
 def test_a_fault_among_many_tensors_is_refused_as_it_is_alone(tensors, source):
     rng = random.Random(0)
     pool = tensors if source == "generated" else tensor_records(encoded(source))
+    # Only a batch of some size gets the scratch to decode streams side by side.
+    padding = tensor_records(gw.encode(gw.Sparse([0], np.ones(1), 1 << 14), "raw"))
     limits, refusals = gw.Limits(max_bytes=1 << 24), set()
     for _ in range(600 if source == "generated" else 100):
         chosen = rng.sample(pool, 8)
@@ -132,7 +134,7 @@ def test_a_fault_among_many_tensors_is_refused_as_it_is_alone(tensors, source):
         body = bytearray(body)
         body[rng.randrange(len(body))] ^= 1 << rng.randrange(8)
         chosen[number] = [*earlier, (kind, bytes(body))]
-        data = joined(chosen)
+        data = joined([*chosen, *padding])
         found = outcome(lambda data: gw.decode(data, limits=limits), data)
         expected = outcome(lambda data: gw.Decoder(limits=limits).feed(data).values(), data)
         # A flipped "last" flag can leave both a fault in the values and one in the order.

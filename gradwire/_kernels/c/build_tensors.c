@@ -210,7 +210,7 @@ typedef enum { ADDED, NO_ROOM, UNSUITED } admission;
 static admission admit(group *g, loader *l, tensor t) {
     loader own = *l;
     size_t count = g->segment_count;
-    own.full = g->tensor_count == GROUP_TENSORS;
+    own.full = g->tensor_count == GROUP_TENSORS, own.failed = t.dtype > LAST_DTYPE;
     while (own.next < own.end && !own.failed && !(own.full |= count == GROUP_SEGMENTS))
         load_segment(&own, g->segments + count++);
     if (own.failed || own.full) return own.full ? NO_ROOM : UNSUITED;

@@ -14,7 +14,7 @@ enum { NONE, RICE, RANS, RANS_WITH_CONTEXTS };
 enum { DENSE, INT32, INT64, DELTA, BITMAP, SEEDED };
 enum { RAW, AFFINE, TABLE, GRID, LOWRANK };
 enum { REPLACE, ADD };
-enum { FLOAT64, FLOAT32, LAST_FLOAT = 5, BOOL = 16 };
+enum { FLOAT64, FLOAT32, LAST_FLOAT = 5, BOOL = 16, LAST_DTYPE = BOOL };
 
 /* Beyond any small tensor, and so far from 2^64 that no product of two counts wraps. */
 enum { MAX_COUNT = 1 << 24 };

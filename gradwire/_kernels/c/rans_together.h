@@ -16,6 +16,9 @@ enum { STATES = 4, MOST_LANES = 2 };
 enum { MOST_CELLS = 1 << 14, MOST_WORDS = 1 << 12 };
 /* Symbols of each stream between two checks of its words. */
 enum { RUN = 1024 };
+/* From this many symbols a word, a mispredicted branch for each word costs less than avoiding it.
+ */
+enum { SYMBOLS_FOR_A_BRANCH = 20 };
 
 /* What a slot's loop reads and writes. It holds no address, since it lies in the caller's memory.
  */
@@ -84,15 +87,16 @@ static bool occupy(slot *t, slot_memory *m, stream *s) {
     return true;
 }
 
-/* Decodes the next `run` tokens of every slot. */
-INLINE void advance(const size_t lanes, const bool has_contexts, slot *restrict slots,
-                    slot_memory *restrict memory, size_t run) {
+/* Decodes the next `run` tokens of `count` slots. With `few_words` it branches to read one. */
+INLINE void advance(const size_t count, const size_t lanes, const bool has_contexts,
+                    const bool few_words, slot *restrict slots, slot_memory *restrict memory,
+                    size_t run) {
     uint32_t x[STATES];
     size_t next[STATES];
-    UNROLL for (size_t k = 0; k < STATES; k++) x[k] = slots[k / lanes].states[k % lanes];
-    UNROLL for (size_t k = 0; k < STATES / lanes; k++) next[k] = slots[k].next_word;
+    UNROLL for (size_t k = 0; k < count * lanes; k++) x[k] = slots[k / lanes].states[k % lanes];
+    UNROLL for (size_t k = 0; k < count; k++) next[k] = slots[k].next_word;
     for (size_t i = 0; i < run; i += lanes) {
-        UNROLL for (size_t k = 0; k < STATES; k++) {
+        UNROLL for (size_t k = 0; k < count * lanes; k++) {
             const size_t own = k / lanes, place = i + k % lanes;
             slot_memory *m = memory + own;
             const uint32_t resolution = slots[own].resolution;
@@ -101,20 +105,37 @@ INLINE void advance(const size_t lanes, const bool has_contexts, slot *restrict 
             m->tokens[place] = m->cell_tokens[cell];
             const uint32_t popped =
                 m->cells[cell].freq * (x[k] >> resolution) + m->cells[cell].bias;
-            x[k] = if_below(popped, STATE_FLOOR, popped << 16 | m->words[next[own]], popped);
-            next[own] += popped < STATE_FLOOR;
+            x[k] = popped;
+            if (!few_words) {
+                x[k] = if_below(popped, STATE_FLOOR, popped << 16 | m->words[next[own]], popped);
+                next[own] += ((uint64_t)popped - STATE_FLOOR) >> 63;
+            } else if (!LIKELY(popped >= STATE_FLOOR)) {
+                x[k] = popped << 16 | m->words[next[own]++];
+            }
         }
     }
-    UNROLL for (size_t k = 0; k < STATES; k++) slots[k / lanes].states[k % lanes] = x[k];
-    UNROLL for (size_t k = 0; k < STATES / lanes; k++) slots[k].next_word = next[k];
+    UNROLL for (size_t k = 0; k < count * lanes; k++) slots[k / lanes].states[k % lanes] = x[k];
+    UNROLL for (size_t k = 0; k < count; k++) slots[k].next_word = next[k];
 }
 
-NOT_INLINE void advance_any(size_t lanes, bool has_contexts, slot *slots, slot_memory *memory,
-                            size_t run) {
-    if (lanes == 1 && !has_contexts) advance(1, false, slots, memory, run);
-    if (lanes == 1 && has_contexts) advance(1, true, slots, memory, run);
-    if (lanes == 2 && !has_contexts) advance(2, false, slots, memory, run);
-    if (lanes == 2 && has_contexts) advance(2, true, slots, memory, run);
+INLINE void advance_slots(const size_t count, const size_t lanes, bool has_contexts, slot *slots,
+                          slot_memory *memory, size_t run) {
+    bool few_words = true;
+    for (const slot *t = slots; t < slots + count; t++)
+        few_words &= !t->stream || t->word_count * SYMBOLS_FOR_A_BRANCH <= t->stream->symbols.n;
+    if (!has_contexts && !few_words) advance(count, lanes, false, false, slots, memory, run);
+    if (!has_contexts && few_words) advance(count, lanes, false, true, slots, memory, run);
+    if (has_contexts && !few_words) advance(count, lanes, true, false, slots, memory, run);
+    if (has_contexts && few_words) advance(count, lanes, true, true, slots, memory, run);
+}
+
+/* Advances all the slots, or just the first if it is `alone`. */
+NOT_INLINE void advance_any(bool alone, size_t lanes, bool has_contexts, slot *slots,
+                            slot_memory *memory, size_t run) {
+    if (lanes == 1 && alone) advance_slots(1, 1, has_contexts, slots, memory, run);
+    if (lanes == 2 && alone) advance_slots(1, 2, has_contexts, slots, memory, run);
+    if (lanes == 1 && !alone) advance_slots(STATES, 1, has_contexts, slots, memory, run);
+    if (lanes == 2 && !alone) advance_slots(STATES / 2, 2, has_contexts, slots, memory, run);
 }
 
 /* Turns a run's tokens into symbols, and says how the stream stands. */
@@ -139,7 +160,7 @@ static void decode_together(stream *streams, const stream *end, size_t lanes, bo
     const size_t count = STATES / lanes;
     for (size_t k = 0; k < count; k++) slots[k].stream = NULL;
     for (;;) {
-        size_t run = RUN, busy = 0;
+        size_t run = RUN, busy = 0, last_busy = 0;
         for (size_t k = 0; k < count; k++) {
             slot *t = slots + k;
             for (; !t->stream && streams < end; streams++) {
@@ -147,7 +168,7 @@ static void decode_together(stream *streams, const stream *end, size_t lanes, bo
                                     !!streams->row_classes == has_contexts;
                 if (wanted && !occupy(t, memory + k, streams)) t->stream = NULL;
             }
-            if (t->stream) run = MIN(run, t->stream->symbols.n - t->done), busy++;
+            if (t->stream) run = MIN(run, t->stream->symbols.n - t->done), busy++, last_busy = k;
         }
         if (!busy) return;
         for (size_t k = 0; k < count; k++) {
@@ -155,7 +176,8 @@ static void decode_together(stream *streams, const stream *end, size_t lanes, bo
             if (!t->stream) make_idle(t, memory + k);
             if (t->contexts.tables > 1) pick_tables(&t->contexts, t->done, run, memory[k].tables);
         }
-        advance_any(lanes, has_contexts, slots, memory, run);
+        const size_t first = busy == 1 ? last_busy : 0;
+        advance_any(busy == 1, lanes, has_contexts, slots + first, memory + first, run);
         for (size_t k = 0; k < count; k++) {
             slot *t = slots + k;
             if (t->stream && (t->stream->progress = finish_run(t, memory + k, run)) != WAITING)

@@ -13,6 +13,7 @@ from ...errors import CorruptError, DecodeError, LimitError
 from ...format.base import Base, check_digest
 from ...format.coders.registry import searching_once
 from ...format.parser import Parser, StoredTensor, as_bytes
+from ...format.segment import LAYER, START
 from ...format.wire import records
 from ...format.wire.fields import Cursor
 from ...format.wire.limits import Limits, limits_or_default
@@ -184,7 +185,8 @@ class _Salvager:
         except DecodeError as error:
             self._lose(error)
         if self._tensor and self._gap:
-            self._losses.append((before, self._tensor.latest_start))
+            fields = self._tensor.parsed[-1][0]
+            self._losses.append((before, (fields[LAYER], fields[START])))
         self._gap = False
 
     def _lose(self, cause: DecodeError | str) -> None:
