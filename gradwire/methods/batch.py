@@ -6,8 +6,9 @@ import numpy as np
 
 from ..tensors.dtypes import Array
 
-# A tensor of up to this many values is one segment under every stage that takes batches.
-SMALL_VALUES = 1 << 16
+# A tensor of up to this many values is one segment under every stage that takes batches. Copying a
+# larger one into a batch can cost more than the calls that it saves.
+SMALL_VALUES = 1 << 14
 
 
 class Batch(NamedTuple):

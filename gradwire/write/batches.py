@@ -10,7 +10,10 @@ from ..tensors.dtypes import DType, widen
 from .job import Feedback, Job
 
 # A batch's values, and what is made of them, should stay in the cache.
-_BATCH_VALUES = 1 << 18
+_BATCH_VALUES = 1 << 17
+# An exact codec's bytes are about as many as its input's, and a batch copies them several times.
+# So its tensors count as this many times larger.
+_EXACT_WEIGHT = 2
 # A job and its plan take about as much memory as this many values.
 _JOB_VALUES = 256
 # Large tensors wait with the small ones between them, and may be copies.
@@ -27,20 +30,18 @@ def planned_in_batches(jobs: Iterable[Job], feedback: Feedback | None) -> Iterat
     for job in jobs:
         waiting.append(job)
         source, codec = job.source, job.rule.codec
-        dtype, size = source.dtype, source.size + _JOB_VALUES
-        total += size
+        size = source.size * _EXACT_WEIGHT if codec.is_exact else source.size
+        total += size + _JOB_VALUES
         if (
-            0 < source.size <= SMALL_VALUES
+            0 < size <= SMALL_VALUES
             and codec.takes_batches
-            # A segment cannot hold that many of the widest elements.
-            and dtype.size <= 8
             and source.positions is None
             and job.base is None
             and job.context.first_name == job.context.name
         ):
             # A plug-in's stage need not be hashable.
-            groups[id(codec), dtype].append(job)
-            batched += size
+            groups[id(codec), source.dtype].append(job)
+            batched += size + _JOB_VALUES
         if not groups or batched >= _BATCH_VALUES or total >= _WAITING_VALUES:
             yield from _released(waiting, groups, feedback)
             batched = total = 0

@@ -23,7 +23,7 @@ CODECS = [
     "topk(ratio=0.3) + affine(bins=5, block=16)",
     {"*1": "lossless", "*2": "sign", "*3": "topk(k=3)", "*": "affine(bits=4)"},
 ]
-DTYPES = [np.float32] * 4 + [np.float64, np.float16, BF16, np.int16, np.bool_, np.complex64]
+DTYPES = [np.float32] * 4 + [np.float64, np.float16, BF16, np.int16, np.bool_, np.complex128]
 
 
 class OneByOne(Mapping):

@@ -153,9 +153,10 @@ def write_streams(
         id, ends.size, all_tables, symbols.size, symbols.itemsize, rows.size + columns.size
     )
     out, out_ends = np.empty(bound, U8), np.empty(ends.size, I64)
-    scratch = np.empty(native.write_stream_scratch(symbols.size, most_tables), U32)
+    longest = int((ends[1:] - ends[:-1]).max(initial=ends[0])) if ends.size else 0
+    scratch = np.empty(native.write_stream_scratch(longest, most_tables), U32)
     options = id, native.FIND_WIDTH if width is None else width, decaying, prefer_speed
     classes = rows, row_ends, columns, column_ends, tables.astype(U8), floors.astype(U8)
-    size = native.write_streams(symbols, ends, *options, *classes, scratch, out, out_ends)
-    data = out[:size].tobytes()
-    return [data[start:end] for start, end in pairwise([0, *out_ends.tolist()])]
+    native.write_streams(symbols, ends, *options, *classes, scratch, out, out_ends)
+    data = out.data
+    return [data[start:end].tobytes() for start, end in pairwise([0, *out_ends.tolist()])]
