@@ -306,7 +306,7 @@ def lowrank_expand(
 ) -> int:
     """sum = clamp(onto + scale * product), for as many rows from `first_row` on as `sum` holds.
     `onto` may be `sum`, or empty for zeros. The factors are 16-bit symbols, and `scale` is one
-    real."""
+    real. A row whose left factor is zero is only copied from `onto`, which must be finite."""
 
 def lowrank_expand_scratch(rank: int, columns: int) -> int: ...
 

@@ -67,27 +67,31 @@ INLINE void pack_factor(const void *codes, const void *weights, size_t rank, siz
     }
 }
 
-/* Lists the places of a packed band that are not zero in every direction. Gives how many. */
-INLINE size_t list_live(const uint32_t *band, size_t pairs, uint8_t live[BAND]) {
-    uint32_t any[BAND] = {0};
-    size_t count = 0;
-    for (size_t k = 0; k < pairs; k++)
+/* Leaves zero in `any` just for the places of a packed band that are zero in every direction. */
+INLINE void find_live(const uint32_t *restrict band, size_t pairs, uint32_t any[restrict BAND]) {
+    memcpy(any, band, BAND * sizeof *any);
+    for (size_t k = 1; k < pairs; k++)
         for (size_t i = 0; i < BAND; i++) any[i] |= band[k * BAND + i];
-    for (size_t i = 0; i < BAND; i++) {
-        live[count] = (uint8_t)i;
-        count += any[i] != 0;
-    }
-    return count;
 }
 
-/* Lays out `count` places of a band as `multiply` takes them. */
-INLINE void take_rows(const uint32_t *restrict band, size_t pairs, const uint8_t *places,
-                      size_t count, uint32_t *restrict left) {
-    for (size_t r = 0; r < ROWS; r++) {
-        const uint32_t *cells = band + places[MIN(r, count - 1)];
-        for (size_t k = 0; k < pairs; k++)
-            for (size_t c = 0; c < COPIES; c++) left[(k * ROWS + r) * COPIES + c] = cells[k * BAND];
+/* Makes a place of a band into row `r` of the left factor that `multiply` takes. */
+INLINE void take_row(const uint32_t *restrict place, size_t pairs, size_t r,
+                     uint32_t *restrict left) {
+    for (size_t k = 0; k < pairs; k++)
+        for (size_t c = 0; c < COPIES; c++) left[(k * ROWS + r) * COPIES + c] = place[k * BAND];
+}
+
+/* Whether few of a sample of the rows have a left factor. */
+INLINE bool seems_sparse(factors f, size_t first, size_t rows) {
+    enum { SAMPLE = 32, FEW = 4 };
+    size_t live = 0;
+    for (size_t i = 0; i < SAMPLE && live <= FEW; i++) {
+        const size_t y = first + rows / SAMPLE * i;
+        uint64_t any = 0;
+        for (size_t k = 0; k < f.rank; k++) any |= load(2, f.left, k * f.rows + y);
+        live += any != 0;
     }
+    return live <= FEW;
 }
 
 #define TEMPLATE "lowrank.c"
@@ -174,23 +178,29 @@ static int64_t R(expand)(factors f, const void *scale_bytes, size_t first, size_
     for (size_t x = 0; x < columns; x += PANEL)
         pack_factor(f.right, NULL, rank, columns, x, MIN(columns - x, PANEL), PANEL,
                     right + pairs * x);
-    size_t done = 0;
+    /* One long fill is several times faster than many short ones. */
+    if (onto != sum && seems_sparse(f, first, rows)) {
+        R(pass_over)(0, rows * columns, onto, sum);
+        onto = sum;
+    }
+    memset(left, 0, pairs * ROWS * COPIES * sizeof *left);
+    size_t starts[ROWS], h = 0, done = 0;
     for (size_t y = 0; y < rows; y += BAND) {
-        uint8_t live[BAND];
+        uint32_t live[BAND];
         pack_factor(f.left, f.weights, rank, f.rows, first + y, MIN(rows - y, BAND), BAND, band);
-        const size_t count = list_live(band, pairs, live);
-        for (size_t at = 0; at < count; at += ROWS) {
-            const size_t h = MIN(count - at, ROWS);
-            size_t starts[ROWS];
-            for (size_t r = 0; r < h; r++) {
-                starts[r] = (y + live[at + r]) * columns;
-                R(pass_over)(done, starts[r], onto, sum);
-                done = starts[r] + columns;
-            }
-            take_rows(band, pairs, live + at, h, left);
+        find_live(band, pairs, live);
+        for (size_t i = 0; i < MIN(rows - y, BAND); i++) {
+            if (!live[i]) continue;
+            starts[h] = (y + i) * columns;
+            R(pass_over)(done, starts[h], onto, sum);
+            done = starts[h] + columns;
+            take_row(band + i, pairs, h++, left);
+            if (h < ROWS) continue;
             R(put_rows)(left, right, pairs, columns, scale, starts, h, onto, sum);
+            h = 0;
         }
     }
+    if (h) R(put_rows)(left, right, pairs, columns, scale, starts, h, onto, sum);
     R(pass_over)(done, rows * columns, onto, sum);
     return 0;
 }

@@ -88,12 +88,15 @@ INLINE void pick_tables(const contexts *c, size_t from, size_t n, uint8_t *restr
         const uint8_t *classes = c->column_classes + column;
         /* Clamping the column's class first keeps every step within a byte. */
         const int base = c->row_classes[row] - c->floor;
-        const uint8_t low = (uint8_t)MAX(-base, 0), high = (uint8_t)MIN(MAX(last - base, 0), 255);
+        uint8_t low = (uint8_t)MAX(-base, 0), high = (uint8_t)MIN(MAX(last - base, 0), 255);
+        /* Or Clang, knowing that these were wider, compares in 32 bits. */
+        __asm__("" : "+r"(low), "+r"(high));
         const uint8_t offset = (uint8_t)MIN(base, last);
         size_t run = MIN(n, c->columns - column);
         for (size_t i = 0; i < run; i++) {
             const uint8_t raised = MAX(classes[i], low);
-            out[i] = (uint8_t)(MIN(raised, high) + offset);
+            const uint8_t clamped = MIN(raised, high);
+            out[i] = (uint8_t)(clamped + offset);
         }
         out += run;
         n -= run;

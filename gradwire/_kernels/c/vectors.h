@@ -13,6 +13,11 @@ typedef uint32_t u32x4 LOOSE_VECTOR;
 typedef uint64_t u64x2 LOOSE_VECTOR;
 typedef float f32x4 LOOSE_VECTOR;
 
+/* Eight 32-bit integers. */
+typedef struct {
+    u16x8 low, high;
+} halves;
+
 #if defined(__clang__)
 #define SHUFFLE(type, a, b, ...) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
 #else

@@ -1,4 +1,5 @@
-/* The hooks of rans_decode.c for SSE2 and NEON, whose own files give high_product and lane_mask.
+/* The hooks of rans_decode.c for SSE2 and NEON, whose own files give gather, high_product and
+ * lane_mask.
  *
  * A state is kept as two halves, so that a vector holds eight lanes and every product is of 16-bit
  * integers. Few lanes need a word in any one round, so a plain loop deals those out.
@@ -6,22 +7,6 @@
 
 #define ZIP_LOW_16(a, b) SHUFFLE(u16x8, a, b, 0, 8, 1, 9, 2, 10, 3, 11)
 #define ZIP_HIGH_16(a, b) SHUFFLE(u16x8, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
-
-typedef struct {
-    u16x8 low, high;
-} halves;
-
-INLINE halves gather(const uint32_t *cells, const uint32_t places[8]) {
-    u16x8 two[4];
-    UNROLL for (int i = 0; i < 4; i++) {
-        const u32x4 first = {cells[places[2 * i]]}, second = {cells[places[2 * i + 1]]};
-        two[i] = ZIP_LOW_16(first, second);
-    }
-    const u32x4 front = SHUFFLE(u32x4, two[0], two[1], 0, 4, 1, 5);
-    const u32x4 back = SHUFFLE(u32x4, two[2], two[3], 0, 4, 1, 5);
-    return (halves){(u16x8)SHUFFLE(u64x2, front, back, 0, 2),
-                    (u16x8)SHUFFLE(u64x2, front, back, 1, 3)};
-}
 
 /* Where the cells of eight lanes are. */
 INLINE void find_places(u16x8 low, const uint8_t *tables, const unsigned resolution,

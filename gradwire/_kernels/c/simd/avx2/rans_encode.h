@@ -88,7 +88,7 @@ INLINE void vector_rounds(const unsigned vectors, encoder *e, const uint32_t *ce
     for (unsigned v = 0; v < vectors; v++)
         states[v] = _mm256_loadu_si256((const void *)(e->states + 8 * v));
     for (size_t i = n; i; i -= 8 * vectors) {
-        _Pragma("GCC unroll 4") for (unsigned v = vectors; v--;) {
+        UNROLL for (unsigned v = vectors; v--;) {
             __m256i x = states[v];
             const __m256i cell = _mm256_loadu_si256((const void *)(cells + i - 8 * (vectors - v)));
             const __m256i freq = _mm256_and_si256(cell, low);
