@@ -7,6 +7,7 @@ kernel knows it.
 """
 
 import struct
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,6 +28,10 @@ _CACHE_LINE, _POSITION_BYTES = 64, I64.itemsize
 # The widest element that kernels move, and a rank that every NumPy allows.
 _MAX_ITEM, _MAX_RANK = 8, 32
 
+# One buffer is kept between calls. Freeing it can make the allocator give its pages back, and to
+# fault them in again takes longer than a small message takes to decode.
+_spare: deque[Array] = deque(maxlen=1)
+
 
 def build_small(
     message: memoryview, tensors: list[StoredTensor], dense: bool, copy: bool = True
@@ -36,7 +41,7 @@ def build_small(
     Only a sparse tensor has positions, and only unless `dense`. Without `copy`, the values of a
     dense tensor are valid only until the next is asked for.
     """
-    out, scratch, first = NOTHING, NOTHING, 0
+    out, first = _take_spare(), 0
     try:
         while first < len(tensors):
             tensor = tensors[first]
@@ -44,10 +49,12 @@ def build_small(
             batch = tensors[first : first + len(places)]
             first += len(places)
             if built := bytearray(len(places) - places.count(None)):
-                if out.nbytes < size:
-                    out, scratch = _buffers(size if first == len(tensors) else _BATCH_BYTES)
+                end = size + min(_LEAST_SCRATCH + _SCRATCH_PER_BYTE * size, _MOST_SCRATCH)
+                if out.nbytes < end:
+                    out = np.empty(end // 8, U64)
                 table = np.frombuffer(struct.pack(f"{len(fields)}Q", *fields), U64)
-                native.build_tensors(message, table, scratch, out, built)
+                scratch = out[size // 8 : end // 8]
+                native.build_tensors(message, table, scratch, out[: size // 8], built)
             flags = iter(built)
             for tensor, place in zip(batch, places, strict=True):
                 header = tensor.header
@@ -63,11 +70,14 @@ def build_small(
                     yield tensor, positions.copy(), values.copy()
     except MemoryError as error:
         raise located(error, tensor) from None
+    _spare.append(out)
 
 
-def _buffers(size: int) -> tuple[Array, Array]:
-    scratch = min(_LEAST_SCRATCH + _SCRATCH_PER_BYTE * size, _MOST_SCRATCH)
-    return np.empty(size // U64.itemsize, U64), np.empty(scratch // U64.itemsize, U64)
+def _take_spare() -> Array:
+    try:
+        return _spare.pop()
+    except IndexError:
+        return NOTHING
 
 
 def _next_batch(

@@ -144,6 +144,16 @@ def test_a_fault_among_many_tensors_is_refused_as_it_is_alone(tensors, source):
     assert {"rans-state", "rans-words"} & refusals and len(refusals) > 3
 
 
+def test_calls_that_overlap_do_not_share_a_buffer():
+    first, second = encoded("affine(bits=8)"), encoded("budget(bits=2)")
+    expected, view = outcome(gw.decode, first), memoryview(first)
+    found = []
+    for *_, values in build_small(view, decoding.parse(view, None, "dense")[1], True, copy=False):
+        gw.decode(second)
+        found.append(bits(values))
+    assert found == expected
+
+
 @pytest.mark.parametrize("dense", [True, False])
 def test_results_own_their_memory(dense):
     for tensor in gw.decode(encoded("topk(ratio=0.1)"), dense=dense):
