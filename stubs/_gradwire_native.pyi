@@ -306,7 +306,8 @@ def lowrank_expand(
 ) -> int:
     """sum = clamp(onto + scale * product), for as many rows from `first_row` on as `sum` holds.
     `onto` may be `sum`, or empty for zeros. The factors are 16-bit symbols, and `scale` is one
-    real. A row whose left factor is zero is only copied from `onto`, which must be finite."""
+    real. A row whose left factor is zero is only copied from `onto`. All the reals must be
+    finite."""
 
 def lowrank_expand_scratch(rank: int, columns: int) -> int: ...
 

@@ -106,3 +106,11 @@ def test_rans_round_trips_at_every_resolution(tables, lanes):
             found = np.empty_like(tokens)
             assert native.rans_decode(side, coded, lanes, 8, 7, 0, *contexts, scratch, found) == 0
             assert np.array_equal(found, tokens)
+
+
+@each("scale", [np.inf, np.nan])
+def test_lowrank_needs_a_finite_scale(scale):
+    one, out = np.ones(1, np.uint16), np.zeros(1, F32)
+    scratch = np.empty(native.lowrank_expand_scratch(1, 1), np.uint32)
+    with pytest.raises(ValueError, match="lowrank_expand"):
+        native.lowrank_expand(one, one, one, np.array([scale], F32), 0, NOTHING, out, scratch)

@@ -172,6 +172,7 @@ static int64_t R(expand)(factors f, const void *scale_bytes, size_t first, size_
                          const real *onto, real *sum, uint32_t *scratch) {
     const size_t rank = f.rank, pairs = (rank + 1) / 2, columns = f.columns;
     const real scale = R(from_bits)((word)load(sizeof(real), scale_bytes, 0));
+    REQUIRE(R(key)(scale) <= R(key)(REAL_MAX));
     uint32_t *right = scratch + (0 - (uintptr_t)scratch) % 64 / 4;
     uint32_t *band = right + pairs * ((columns + PANEL - 1) / PANEL * PANEL);
     uint32_t *left = band + pairs * BAND;
