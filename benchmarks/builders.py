@@ -21,6 +21,7 @@ _SEED = 0
 _LANGUAGE_MODEL = "distilbert/distilgpt2"
 _LANGUAGE_BLOCK = "transformer.h.2."
 _CLASSIFIER, _CLASSIFIER_ROWS = "distilbert/distilbert-base-uncased", 8
+_FITTING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS, _TOKENS = 4, 128
 _CROPS, _CROP_SIDE = 16, 224
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -93,12 +94,24 @@ def language_gradients(
     return _gradients(model, prefix)
 
 
-def language_delta() -> Tensors:
-    model = _language_model(_LANGUAGE_MODEL)
-    kept = _parameters(model, _LANGUAGE_BLOCK)
+def language_delta(model_name: str = _LANGUAGE_MODEL, prefix: str = _LANGUAGE_BLOCK) -> Tensors:
+    model = _language_model(model_name)
+    kept = _parameters(model, prefix)
     before = {name: value.detach().clone() for name, value in kept.items()}
-    _train(model, _text_batches(_LANGUAGE_MODEL), steps=15, lr=1e-4)
+    _train(model, _text_batches(model_name), steps=15, lr=1e-4)
     return {name: (before[name] - value.detach()).numpy() for name, value in kept.items()}
+
+
+def fitting_matrices() -> Tensors:
+    """For fitting constants, from a model that no measured set uses."""
+    block = "model.layers.12."
+    kinds = {"gradient": language_gradients, "update": language_delta}
+    return {
+        f"{kind}.{name}": matrix
+        for kind, build in kinds.items()
+        for name, matrix in build(_FITTING_MODEL, block).items()
+        if name.endswith(("q_proj.weight", "o_proj.weight", "down_proj.weight"))
+    }
 
 
 def _image_crops(generator: np.random.Generator) -> np.ndarray:

@@ -25,6 +25,7 @@ _BUILDERS: dict[str, Callable[[], Tensors]] = {
     "lm_grad_large": lambda: builders.language_gradients(accumulate=16),
     "noise": lambda: builders.noise_like(load("lm_grad")),
     "gpt2_whole": lambda: builders.language_gradients(builders.GPT2, prefix=""),
+    "fitting": builders.fitting_matrices,
     "whole_grad": builders.classifier_gradients,
     "lora_grad": builders.lora_gradients,
     "adapters": builders.synthetic_adapters,

@@ -25,13 +25,14 @@ ENCODER_SIDE = {
     "format/wire/records.py": ("seal", "ChainWriter", "version_to_write"),
     "format/coders/byte_coded.py": ("write_byte_coded",),
     "format/coders/packed.py": ("pack",),
-    "format/coders/rans.py": ("RansPlan",),
     "format/coders/streams.py": ("write_stream", "write_streams"),
     "format/values/affine.py": ("AffineBlock.write", "_fields", "write_affine_blocks"),
-    "format/values/lowrank.py": ("LowRankBlock.write",),
+    "format/values/lowrank.py": ("LowRankBlock.write", "write_lowrank_blocks"),
+    "format/values/grid.py": ("GridBlock.write", "write_grid_blocks"),
+    "format/values/table.py": ("write_constant_block",),
     "format/values/raw.py": ("RawBlock.write", "_planes_of", "write_raw_blocks"),
     "format/framing.py": ("start_message", "hold_tensor"),
-    "format/segment.py": ("write_segment", "whole_segment_fields"),
+    "format/segment.py": ("write_segment", "whole_segment_fields", "segment_fields", "in_layer"),
     "format/indices/listed.py": ("write_deltas",),
 }
 

@@ -131,48 +131,6 @@ def build_tensors(
     builds. It sets 0 for one that breaks a rule, has an id that it does not know, or needs more
     than `scratch`, and leaves those to the caller."""
 
-# api/classes.h
-
-LOG_SCALES: int
-
-class LogScaleRange(NamedTuple):
-    lowest: int
-    length: int
-
-class ClassStatistics(NamedTuple):
-    first: int
-    entropy: float
-    costly_values: float
-    mean: float
-    variance: float
-
-def log_scales(
-    scales: NDArray[np.float32],
-    log_scales: _Buffer,
-    counts: NDArray[np.float64],
-) -> LogScaleRange:
-    """Each line's log scale, counted from the lowest, and how many lines have each. `counts` has
-    room for LOG_SCALES."""
-
-def weigh_classes(
-    counts: NDArray[np.float64],
-    costs: NDArray[np.float64],
-    line_length: float,
-) -> ClassStatistics:
-    """What decides whether classes would pay. `counts` has the lines at each log scale, and `costs`
-    the bits that one line takes at each, from the highest down."""
-
-def make_classes(
-    log_scales: _Buffer,
-    first: int,
-    shift_down: int,
-    shift_up: int,
-    classes: _Buffer,
-    counts: NDArray[np.float64],
-) -> int:
-    """classes = max(log_scales - first, 0) >> shift_down << shift_up, and how many lines have each.
-    `counts` has room for LOG_SCALES."""
-
 # api/crc.h
 
 def crc32c(data: _Buffer, crc: int) -> int:
@@ -204,48 +162,68 @@ def dct_tiles(
     ragged edges. `cosines` is cos(pi i / 128) for i below 64. Gives whether any magnitude in
     `values` is above `limit`, and refuses values that are not finite."""
 
+# api/directions.h
+
+THIN: int
+
+def find_directions(
+    values: NDArray[np.float32],
+    shapes: NDArray[np.uint64 | np.int64],
+    survey: NDArray[np.float64],
+    ranks: NDArray[np.uint64 | np.int64],
+    passes: int,
+    warm: _Buffer,
+    bases: NDArray[np.float32],
+    directions: NDArray[np.float32],
+    strengths: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> int:
+    """Finds up to `ranks` directions of each, in this many `passes` over it: matrix ~ left^T *
+    diag(strengths) * right. `directions` gets each left and then its right, with unit rows.
+    Strengths fall, and are zero for directions that were not found. Where `warm` is set, `bases`
+    has as many rows in the space of the shorter side to start from."""
+
+def find_directions_scratch(
+    shapes: NDArray[np.uint64 | np.int64],
+    ranks: NDArray[np.uint64 | np.int64],
+) -> int:
+    """The size that `scratch` needs."""
+
 # api/factors.h
 
-MATMUL_RUN: int
-MATMUL_SHORT_SIDE: int
-
-def matmul(
-    p: NDArray[np.float32],
-    p_transposed: bool,
-    q: NDArray[np.float32],
-    q_transposed: bool,
-    inner: int,
-    rough: bool,
-    out: NDArray[np.float32],
-    scratch: _Buffer,
-) -> int:
-    """out = p q, where `inner` is the side that they share, and the shorter side of `out` is at
-    most MATMUL_SHORT_SIDE. A `rough` product is twice as fast, and good to about 10 bits."""
-
-def matmul_scratch() -> int: ...
-def diagonalize(gram: NDArray[np.float32], rotation: NDArray[np.float32]) -> int:
-    """Jacobi's method: finds an orthonormal rotation R, and makes the Gram matrix G into R G R^T.
-    What is left off the diagonal costs little, so a correlation of 2% is left alone."""
-
-def orthonormalizer(
-    gram: NDArray[np.float32],
-    out: NDArray[np.float32],
-    scratch: NDArray[np.float64],
-) -> int:
-    """With the Gram matrix G = L L^T, out = L^-1. A row that adds nothing to those before it gets
-    zeros."""
-
-def orthonormalizer_scratch(rows: int) -> int: ...
-def factor_quantize(
-    matrix: NDArray[np.float32],
-    multipliers: NDArray[np.float64],
-    offset: float,
+def round_factors(
+    shapes: NDArray[np.uint64 | np.int64],
+    found: NDArray[np.uint64 | np.int64],
+    directions: NDArray[np.float32],
+    strengths: NDArray[np.float32],
+    ranks: NDArray[np.uint64 | np.int64],
+    steps: NDArray[np.float64],
+    fitted: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    weights: NDArray[np.uint16],
     codes: NDArray[np.uint16],
-    sums: NDArray[np.float64],
+    streams: NDArray[np.uint64 | np.int64],
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    scratch: NDArray[np.float32],
 ) -> int:
-    """Zigzagged codes for each row times its multiplier, with `offset` added to a magnitude before
-    it is rounded down. `sums` gets each row's sum of code * scaled value, then each one's of
-    code^2."""
+    """Rounds the first `ranks` of each matrix's `found` directions at its step, and lowers `ranks`
+    to the number that are not all zeros then. `codes` gets each left factor and then its right."""
+
+def round_factors_scratch(longest: int) -> int:
+    """For matrices with no side longer than this."""
+
+def add_factors(
+    shapes: NDArray[np.uint64 | np.int64],
+    ranks: NDArray[np.uint64 | np.int64],
+    scales: NDArray[np.float32],
+    weights: NDArray[np.uint16],
+    codes: NDArray[np.uint16],
+    onto: NDArray[np.float32],
+    out: NDArray[np.float32],
+    scratch: NDArray[np.uint32],
+) -> int:
+    """out = onto + each matrix's block, as a decoder computes it. `onto` may be `out`."""
 
 # api/floats.h
 
@@ -254,6 +232,42 @@ def widen(elements: _Buffer, dtype_id: int, out: NDArray[np.float32]) -> int:
 
 def narrow(values: NDArray[np.float32], dtype_id: int, out: _Buffer) -> int:
     """Rounds to the nearest element, saturating. Refuses values that are not finite."""
+
+# api/forecast.h
+
+POINTS: int
+UNIT_POINT: int
+MATRIX: int
+RANK: int
+WITH_GRID: int
+LEAST_FACTOR_STEP: int
+CURVE_FIELDS: int
+
+def forecast(
+    values: NDArray[np.float32],
+    shapes: NDArray[np.uint64 | np.int64],
+    survey: NDArray[np.float64],
+    energies: NDArray[np.float32],
+    spreads: NDArray[np.float64],
+    framing: NDArray[np.float64],
+    found: NDArray[np.uint64 | np.int64],
+    directions: NDArray[np.float32],
+    strengths: NDArray[np.float32],
+    trellis: _Buffer,
+    fitted: NDArray[np.float32],
+    curves: NDArray[np.float64],
+    sizes: NDArray[np.float32],
+    errors: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> int:
+    """`spreads` are as `SPREAD` in a grid's settings. A segment costs `framing` bytes and its own;
+    a matrix for which that is negative is skipped. `errors` are relative to the matrix's energy.
+    Gives how many curves it made."""
+
+def forecast_bound(rank: int) -> int:
+    """The most curves that a matrix with this many directions gets."""
+
+def forecast_scratch() -> int: ...
 
 # api/grid.h
 
@@ -269,28 +283,69 @@ def grid_expand(
 
 # api/grid_quantize.h
 
-class GridErrors(NamedTuple):
-    squared_error: float
-    count_1: float
-    count_2: float
-    count_3: float
-    offset_1: float
-    offset_2: float
-    offset_3: float
+STEP: int
+CHOSEN_STEP: int
+SPREAD: int
+MUST_SEND: int
+MAY_USE_TRELLIS: int
+SETTINGS: int
+COUNT: int
+LISTED: int
+TRELLIS: int
+LEVELS: int
+GRID_FIELDS: int
 
-def grid_quantize(
-    matrix: NDArray[np.float32 | np.float64],
-    step: float,
-    trellis: bool,
-    row_z: NDArray[np.float32],
-    column_z: NDArray[np.float32],
-    cap: float,
+class GridProbe(NamedTuple):
+    bytes: float
+    error: float
+
+def round_to_grids(
+    values: NDArray[np.float32],
+    shapes: NDArray[np.uint64 | np.int64],
+    scales: NDArray[np.float32],
+    sizes: NDArray[np.float64],
+    settings: NDArray[np.float64],
+    fitted: NDArray[np.float32],
     codes: _Buffer,
-    measure_errors: bool,
-) -> GridErrors:
-    """Rounds to multiples of `step`, weighing error against bits as grid_quantize.c describes. A
-    value's z is its row's times its column's. The result is zeros unless `measure_errors` is set,
-    and for a large matrix is scaled up from a sample."""
+    gaps: NDArray[np.uint32],
+    grids: NDArray[np.uint64 | np.int64],
+    magnitudes: NDArray[np.float32],
+    errors: NDArray[np.float64],
+    streams: NDArray[np.uint64 | np.int64],
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    scratch: NDArray[np.float32],
+) -> int:
+    """`scales` and `sizes` are what fit_all_scales gave. `errors` gets each squared error, which
+    for a large matrix is scaled up from a sample. `gaps` needs room for an eighth of the values, or
+    for all where they are entries."""
+
+def round_to_grids_scratch(longest: int) -> int:
+    """For matrices with no side longer than this."""
+
+def probe_grid(
+    values: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    sizes: NDArray[np.float64],
+    settings: NDArray[np.float64],
+    fitted: NDArray[np.float32],
+    share: int,
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+    scratch: NDArray[np.float32],
+) -> GridProbe:
+    """What that would give for one matrix, from rounding one row in `share`."""
+
+def add_grids(
+    shapes: NDArray[np.uint64 | np.int64],
+    codes: _Buffer,
+    gaps: NDArray[np.uint32],
+    grids: NDArray[np.uint64 | np.int64],
+    magnitudes: NDArray[np.float32],
+    values: NDArray[np.float32],
+    energies: NDArray[np.float64],
+) -> int:
+    """Adds each matrix's block to it, as a decoder would, and gives its sum of squares then."""
 
 # api/lowrank.h
 
@@ -311,26 +366,25 @@ def lowrank_expand(
 
 def lowrank_expand_scratch(rank: int, columns: int) -> int: ...
 
-# api/margins.h
+# api/matmul.h
 
-class EnergyEstimate(NamedTuple):
-    largest: float
-    squares: float
+MATMUL_RUN: int
+MATMUL_SHORT_SIDE: int
 
-def margins(
-    matrix: NDArray[np.float32 | np.float64],
-    factor: float,
-    row_scales: NDArray[np.float32],
-    column_scales: NDArray[np.float32],
-    scratch: NDArray[np.float32],
-) -> float:
-    """Fits |factor * x| ~ row scale * column scale, with column scales that average 1. Gives the
-    largest of those magnitudes."""
+def matmul(
+    p: NDArray[np.float32],
+    p_transposed: bool,
+    q: NDArray[np.float32],
+    q_transposed: bool,
+    inner: int,
+    rough: bool,
+    out: NDArray[np.float32],
+    scratch: _Buffer,
+) -> int:
+    """out = p q, where `inner` is the side that they share, and the shorter side of `out` is at
+    most MATMUL_SHORT_SIDE. A `rough` product is twice as fast, and good to about 10 bits."""
 
-def margins_scratch(columns: int) -> int: ...
-def rough_energy(values: NDArray[np.float32]) -> EnergyEstimate:
-    """The largest magnitude, which is finite only if all are, and the sum of squares. That is taken
-    in float32, and so is good to about six digits if the squares neither overflow nor vanish."""
+def matmul_scratch() -> int: ...
 
 # api/packing.h
 
@@ -505,6 +559,52 @@ def rice_encode(symbols: _Buffer, width: int, shift: int, out: _Buffer) -> int:
 
 def rice_decode(data: _Buffer, width: int, shift: int, symbols: _Buffer) -> int:
     """Fills `symbols`, and refuses data that they do not use up exactly."""
+
+# api/scales.h
+
+CONTEXTS_FROM: int
+
+class Magnitudes(NamedTuple):
+    largest: float
+    energy: float
+
+class ContextChoice(NamedTuple):
+    tables: int
+    floor: int
+    by_rows: bool
+    by_columns: bool
+    class_bits: float
+    typical_bits: float
+
+def fit_scales(
+    matrix: NDArray[np.float32],
+    columns: int,
+    scales: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> Magnitudes:
+    """Fits |x| ~ row scale * column scale, with column scales that average 1. `scales` gets the
+    rows' and then the columns'."""
+
+def fit_scales_scratch(rows: int, columns: int) -> int: ...
+def fit_all_scales(
+    values: NDArray[np.float32],
+    shapes: NDArray[np.uint64 | np.int64],
+    steps: NDArray[np.float64],
+    scales: NDArray[np.float32],
+    magnitudes: NDArray[np.float64],
+    scratch: NDArray[np.float32],
+) -> int:
+    """The same for each matrix of a batch whose step is not zero. `magnitudes` gets both fields of
+    each one's result."""
+
+def choose_contexts(
+    scales: NDArray[np.float32],
+    step: float,
+    fitted: NDArray[np.float32],
+    row_classes: _Buffer,
+    column_classes: _Buffer,
+) -> ContextChoice:
+    """Classes for whichever sides save more bits than they take, at this step."""
 
 # api/sealing.h
 
@@ -713,6 +813,29 @@ def accumulate(
     """Adds factor * value to each position's sum, and `weight` to its weight unless the value is
     zero. The two lie side by side in `pairs`, to share a cache line. No positions means 0, 1, 2 and
     on."""
+
+# api/survey.h
+
+NARROW: int
+LARGEST: int
+MEAN: int
+ENERGY: int
+NONZEROS: int
+LIVE_ROWS: int
+LIVE_COLUMNS: int
+FRACTION_BITS: int
+DISTINCT: int
+SURVEY_FIELDS: int
+MOST_DISTINCT: int
+
+def survey(
+    values: NDArray[np.float32],
+    shapes: NDArray[np.uint64 | np.int64],
+    energies: NDArray[np.float32],
+    survey: NDArray[np.float64],
+    scratch: NDArray[np.float32],
+) -> int:
+    """`energies` gets those of each matrix's rows, and then of its columns."""
 
 # api/table.h
 

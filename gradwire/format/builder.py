@@ -154,12 +154,12 @@ class TensorBuilder:
         if self._base is not None:
             for at in range(0, out.size, _CHUNK):
                 part = slice(at, at + _CHUNK)
-                out[part] = _plus_base(sum[part], self._base[part], header.dtype)
+                out[part] = plus_base(sum[part], self._base[part], header.dtype)
         elif sum is not out:
             native.narrow(sum, header.dtype.id, out)
 
 
-def _plus_base(sum: Array, base: Array, dtype: DType) -> Array:
+def plus_base(sum: Array, base: Array, dtype: DType) -> Array:
     wide = widen(base)
     all_finite = native.add_values(wide, sum, True) == 0
     elements = narrow(sum, dtype)

@@ -66,21 +66,30 @@ def whole_segment_fields(encoding: int, block: int, count: int) -> bytes:
     return bytes((_WHOLE, encoding, block)) + (b"" if encoding == DENSE else varint(count))
 
 
+def segment_fields(
+    start: int, span: int, size: int, encoding: int, block: int, count: int
+) -> bytes:
+    """The same for any range of a tensor of `size` values."""
+    if span == size:
+        return whole_segment_fields(encoding, block, count)
+    fields = bytes((0, encoding, block)) + varint(start) + varint(span)
+    return fields if encoding == DENSE else fields + varint(count)
+
+
+def in_layer(segment: bytes, layer: int) -> bytes:
+    """A first layer's segment, moved to this layer."""
+    return bytes((segment[0] | layer,)) + segment[1:] if layer else segment
+
+
 def write_segment(
     segment: Segment, size: int, coder: str, index: list[Buffer] | None = None
 ) -> EncodedSegment:
     """For a tensor of `size` values. `index` is the positions' bytes, if they are at hand."""
-    span, positions, block = segment.span, segment.positions, segment.block
-    whole = span == size
-    fields = bytes((segment.layer | _WHOLE * whole, positions.id if positions else DENSE, block.id))
-    if not whole:
-        fields += varint(segment.start) + varint(span)
-    if not positions:
-        return EncodedSegment(segment, [fields, *block.write(coder)])
-    fields += varint(block.count)
-    return EncodedSegment(
-        segment, [fields, *(index or positions.write(coder)), *block.write(coder)]
-    )
+    positions, block = segment.positions, segment.block
+    encoding = positions.id if positions else DENSE
+    fields = segment_fields(segment.start, segment.span, size, encoding, block.id, block.count)
+    index = (index or positions.write(coder)) if positions else []
+    return EncodedSegment(segment, [in_layer(fields, segment.layer), *index, *block.write(coder)])
 
 
 def parse_segment(cursor: Cursor, header: Header) -> Fields:

@@ -1,18 +1,23 @@
 """`lowrank`: the strongest directions alone, as PowerSGD sends them, but in a few bits an entry."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from .._kernels import native
 from ..errors import InputError
-from ..format.transforms import as_matrix
-from ..tensors.dtypes import F32, F64, Array, widen
+from ..format.wire.limits import MAX_ENTRIES
+from ..tensors.dtypes import F32, Array
 from ..tensors.statistics import require_finite
+from ..threads import run_in_order
 from .budget.effort import EFFORTS
-from .budget.factors import factor_segments, most_directions
-from .budget.state import WarmStart
-from .budget.tensor import analyse, magnitude, matrix_shape
+from .budget.factors import Factors
+from .budget.matrices import Matrices, most_directions
+from .budget.parts import Part, in_batches, layouts_of, parts_of
+from .budget.state import WarmStart, joined
+from .budget.views import View
 from .plan import Plan
 from .prepared import Prepared
 from .stage import Layered
@@ -30,8 +35,9 @@ _SEEN = 0.999
 
 @dataclass(frozen=True, kw_only=True)
 class LowRank(Layered):
-    """The nearest matrix of this `rank`, with quantized factors. Vectors, sparse tensors, and
-    matrices no larger than their factors travel exactly. `effort` is 0 to 3."""
+    """The nearest matrix of this `rank`, or stack of such matrices, with quantized factors.
+    Vectors, sparse tensors, and matrices no larger than their factors travel exactly. `effort` is 0
+    to 3."""
 
     name = "lowrank"
     rank: int
@@ -46,43 +52,64 @@ class LowRank(Layered):
         return [self._plan(prepared) for prepared in tensors]
 
     def _plan(self, prepared: Prepared) -> Plan:
-        context, shape = prepared.context, matrix_shape(prepared, 2)
-        factor_entries = self.rank * sum(as_matrix(context.shape))
-        if prepared.entries.positions is not None or factor_entries >= context.size:
+        context, (layout, *_) = prepared.context, layouts_of(prepared.context.shape)
+        _, rows, columns = layout
+        if prepared.entries.positions is not None or self.rank * (rows + columns) >= rows * columns:
             require_finite(prepared.entries.values)
             return prepared.exact()
-        if not shape or self.rank > most_directions(*shape):
+        if columns > MAX_ENTRIES or self.rank > most_directions(rows, columns):
             raise InputError(
                 f"{self} cannot serve rows this long: rank times columns is at most 2^22"
             )
-        values = widen(prepared.entries.values)
-        top, unit, energy = magnitude(values, exact=True)
-        if not top:
-            return prepared.plan([], sparse=True)
-        width = min(self.rank + _OVERSAMPLING, *shape)
-        matrix, passes = values.reshape(shape), 2 + 2 * self.effort
-        warm, threads = WarmStart.of(prepared.state), context.threads
-        subspace = analyse(matrix, unit, energy, width, passes, warm.basis, threads)
-        found = subspace.strengths
-        if found.size < width and float(found @ found) < _SEEN * energy:
+        tasks = [partial(self._factored, batch) for batch in in_batches(parts_of(prepared, layout))]
+        found = [one for batch in run_in_order(tasks, context.threads) for one in batch]
+        if any(segments is None for segments, _ in found):
+            return prepared.exact()
+        layer = [one for segments, _ in found for one in segments or ()]
+        plan = prepared.plan([layer] if layer else [], sparse=not layer)
+        plan.state = WarmStart(joined([basis for _, basis in found]))
+        return plan
+
+    def _factored(self, parts: Sequence[Part]) -> list[tuple[list[bytes] | None, Array | None]]:
+        """Each part's segments and basis. Only values near the ends of the working type's range
+        leave no scale for the factors, and then there are no segments."""
+        matrices, rows, columns = (
+            Matrices([View(part) for part in parts]),
+            parts[0].rows,
+            parts[0].columns,
+        )
+        width, passes = min(self.rank + _OVERSAMPLING, rows, columns), 2 + 2 * self.effort
+        energies = matrices.survey[:, native.ENERGY]
+        matrices.find_directions([width] * len(parts), passes)
+        squares = np.square(matrices.strengths.reshape(-1, width), dtype=float)
+        if ((squares[:, -1] == 0) & (squares.sum(1) < _SEEN * energies)).any():
             # The iteration starts from fixed signs, and some rows cancel under those.
-            basis = _strongest_lines(matrix, unit, width)
-            subspace = analyse(matrix, unit, energy, width, passes, basis, threads)
-        strengths = subspace.strengths[: self.rank]
-        held = float(strengths @ strengths)
-        missed = min(max(energy - held, energy * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE)
-        step = math.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * sum(shape)))
-        factors = factor_segments(subspace, strengths.size, step, unit, context) if held else []
-        segments = [segment for _, segment in factors]
-        # Only values near the ends of the working type's range leave no scale for the factors.
-        plan = prepared.plan([segments], sparse=False) if segments else prepared.exact()
-        return Plan(plan.header, plan.segments, WarmStart(subspace.basis, warm.forecast))
+            matrices.find_directions(
+                [width] * len(parts), passes, _strongest_lines(matrices, width)
+            )
+            squares = np.square(matrices.strengths.reshape(-1, width), dtype=float)
+        held, ranks = squares[:, : self.rank].sum(1), (squares[:, : self.rank] > 0).sum(1)
+        missed = np.minimum(
+            np.maximum(energies - held, energies * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE
+        )
+        steps = np.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * (rows + columns)))
+        each = (
+            matrices.views,
+            energies,
+            Factors(matrices, ranks, steps).segments(),
+            matrices.bases(),
+        )
+        return [
+            (segments if not energy or (segments and view.can_be_factored) else None, basis)
+            for view, energy, segments, basis in zip(*each, strict=True)
+        ]
 
 
-def _strongest_lines(matrix: Array, unit: float, count: int) -> Array:
-    """A basis of the shorter side that picks out the rows, or columns, with the largest norms."""
-    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    squares = np.square(np.divide(wide, unit, dtype=F64)).sum(1)
-    basis = np.zeros((count, len(wide)), F32)
-    basis[np.arange(count), np.argsort(-squares, kind="stable")[:count]] = 1
-    return basis
+def _strongest_lines(matrices: Matrices, count: int) -> Array:
+    """Bases of the shorter side that pick out the rows, or columns, with the largest norms."""
+    rows, columns = matrices.shapes[0]
+    energies = matrices.energies.reshape(-1, rows + columns)
+    energies = energies[:, :rows] if rows <= columns else energies[:, rows:]
+    bases = np.zeros((len(energies), count, energies.shape[1]), F32)
+    np.put_along_axis(bases, np.argsort(-energies, kind="stable")[:, :count, None], 1, 2)
+    return bases.ravel()

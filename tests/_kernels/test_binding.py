@@ -35,12 +35,6 @@ def test_results_are_named_and_typed():
     assert native.clamp(VALUES.copy()) is None
 
 
-def test_a_result_may_be_negative():
-    scales = np.array([0.25, 1], np.float32)
-    found = native.log_scales(scales, np.empty(2, np.uint8), np.empty(native.LOG_SCALES))
-    assert (found.lowest, found.length) == (-4, 5)
-
-
 def test_arguments_may_be_named_in_any_order():
     assert native.moments(VALUES, centre=1.0, factor=2.0) == native.moments(VALUES, 2.0, 1.0)
 
@@ -64,8 +58,8 @@ def test_a_wrong_call_is_a_type_error(positional, named, words):
 def test_item_sizes_follow_the_parameter_types():
     with pytest.raises(ValueError, match="`values` of energy cannot have items of 2 bytes"):
         native.energy(VALUES.astype(np.float16))
-    with pytest.raises(ValueError, match="`values` of rough_energy cannot have items of 8 bytes"):
-        native.rough_energy(VALUES.astype(np.float64))
+    with pytest.raises(ValueError, match="`p` of matmul cannot have items of 8 bytes"):
+        native.matmul(VALUES.astype(np.float64), False, VALUES, False, 3, False, NOTHING, NOTHING)
     with pytest.raises(ValueError, match="`symbols` of rice_plan cannot have items of 3 bytes"):
         native.rice_plan(np.zeros(4, "S3"), 8)
 
@@ -92,12 +86,11 @@ def test_an_output_must_be_writable():
 
 
 def test_a_scratch_size_is_the_least_that_its_kernel_takes():
-    gram, out = np.eye(3, dtype=np.float32), np.empty((3, 3), np.float32)
-    scratch = np.empty(native.orthonormalizer_scratch(3))
-    native.orthonormalizer(gram, out, scratch)
-    assert (out == gram).all()
-    with pytest.raises(ValueError, match="orthonormalizer do not fit together"):
-        native.orthonormalizer(gram, out, scratch[1:])
+    out, scratch = np.empty(1, np.float32), np.empty(native.matmul_scratch(), np.uint8)
+    native.matmul(VALUES, False, VALUES, False, 3, False, out, scratch)
+    assert out == 25
+    with pytest.raises(ValueError, match="matmul do not fit together"):
+        native.matmul(VALUES, False, VALUES, False, 3, False, out, scratch[1:])
 
 
 @pytest.mark.parametrize("name", ROLES)

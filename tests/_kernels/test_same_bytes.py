@@ -27,8 +27,7 @@ from samples import (
 )
 
 import gradwire as gw
-from gradwire._kernels import LEVELS, use_simd
-from gradwire.methods.budget.subspace import product
+from gradwire._kernels import LEVELS, native, use_simd
 
 # An odd size past 2^20, so that most methods need several segments and every loop has a tail.
 LONG = gradient(1031, 1051)
@@ -92,6 +91,13 @@ def test_a_matrix_large_enough_to_be_cut_into_bands(shape):
         ]
 
     assert_all_agree(work)
+
+
+def product(p, q, rough):
+    stored = [(x, False) if x.flags.c_contiguous else (x.T, True) for x in (p, q)]
+    out, scratch = np.empty((len(p), q.shape[1]), F32), np.empty(native.matmul_scratch(), np.uint8)
+    native.matmul(*stored[0], *stored[1], len(q), rough, out, scratch)
+    return out
 
 
 @each("shape", [(1, 1, 1), (5, 129, 300), (300, 257, 7), (32, 128, 48), (50, 3, 49)])

@@ -28,7 +28,10 @@ def test_a_plan_survives_pickling_and_gives_the_same_bytes_twice(codec):
     context, plan = planned(gradient(60, 80), codec)
 
     def written(segments):
-        return [b"".join(encode_segment(one, context).parts) for one in segments]
+        return [
+            one if isinstance(one, bytes) else b"".join(encode_segment(one, context).parts)
+            for one in segments
+        ]
 
     first = written(plan.segments)
     assert written(plan.segments) == first == written(pickle.loads(pickle.dumps(plan)).segments)
@@ -52,10 +55,9 @@ def test_a_warm_start_takes_what_it_can_use_of_a_saved_state():
     encoder = gw.Encoder("budget(bits=1)")
     encoder.encode({"w": gradient(60, 80)})
     saved = gw.decode(encoder.state_dict()["warm"]["w"])
-    assert set(saved) == {"basis", "curves", "age", "energy", "flatness"}
-    arrays = {name: one if one.ndim else float(one) for name, one in saved.items()}
-    assert WarmStart.of(SavedState(arrays)).forecast.energy == arrays["energy"]
-    for change in {"curves": np.ones((2, 3))}, {"age": None}, {"flatness": np.ones(2)}:
-        state = WarmStart.of(SavedState(arrays | change))
-        assert state.basis is arrays["basis"] and state.forecast is None
-    assert WarmStart.of(SavedState({"other": 1.0})) == WarmStart()
+    assert set(saved) == {"basis", "history"}
+    assert WarmStart.of(SavedState(saved)).history is saved["history"]
+    for change in {"history": np.ones((1, 2))}, {"history": 1.0}, {"history": np.ones(3)}:
+        state = WarmStart.of(SavedState(saved | change))
+        assert np.array_equal(state.basis, saved["basis"]) and state.history is None
+    assert WarmStart.of(SavedState({"other": 1.0, "basis": 2.0})) == WarmStart()

@@ -1,238 +1,244 @@
-/* The encoder's side of the `grid` block: rounding that weighs error against bits, alone or along
- * the trellis.
- *
- * Let t be a magnitude in steps, and z the step over the local scale. Level c is taken to cost
- * (z c)^2 squared steps in bits, as under a normal density, once the caller has scaled z. With the
- * error, that makes w (c - t / w)^2 and a constant, where w = 1 + z^2: so a value is rounded as if
- * it were t / w, with weight w. Outliers are rarer than that says, so z t is capped.
+/* The `grid` blocks of a batch: codes for every value, or a list of those that are not zero. */
+#include "grid_rounder.h"
+
+enum { MAX_TABLES = 32, OCTAVES = 24 };
+/* With more than one code in so many not zero, a list is never the smaller. */
+enum { LIST_FROM = 8 };
+/* In bits: the fixed fields of an rANS stream, of each of its tables, and of a list's two streams.
  */
-#ifndef real
-#include "lanes.h"
-#include "trellis.h"
+enum { RANS_BITS = 80, TABLE_BITS = 60, LIST_BITS = 56 };
+enum { MOST_LANE_BYTES = 384 };
+/* A list is several times quicker at both ends, which is worth this share of its size. */
+static const float LIST_FAVOUR = 0.98f;
 
-/* A trellis is closed at its best state after this many values, so its decisions stay in L1. */
-enum { WINDOW = 128 * LANES, RUN = 256, CENTROIDS = 3, MEASURE_ALL = 1 << 17 };
-
-_Static_assert(LANES == (int)TRELLISES, "each lane runs one trellis");
-
-typedef struct {
-    _Alignas(64) float value[WINDOW], z[WINDOW];
-    _Alignas(64) int32_t below[WINDOW], decisions[WINDOW], code[WINDOW];
-    _Alignas(64) int32_t states[LANES];
-    uintptr_t next; /* where the next window's values lie */
-} window;
-
-typedef struct {
-    const float *row_z, *column_z;
-    size_t columns;
-    float cap;
-    bool trellis;
-} settings;
-
-typedef union {
-    float value;
-    int32_t bits;
-} single;
-
-/* Choices made on the bits. Given conditional floats, compilers branch or multiply the cases. */
-INLINE float chosen(bool first, float x, float y) {
-    single a = {.value = x}, b = {.value = y};
-    a.bits = (a.bits & -(int32_t)first) | (b.bits & ~-(int32_t)first);
-    return a.value;
+INLINE float choice_bits(float all, float chosen) {
+    return count_bits(chosen) + count_bits(all - chosen) - count_bits(all);
 }
 
-INLINE float masked(float x, bool keep) { return chosen(keep, x, 0); }
-
-INLINE float weight_of(float t, float z, float cap) {
-    /* Subtracting the bits from a constant gives a reciprocal to within an eighth. */
-    single inverse = {.value = t > 1 ? t : 1};
-    inverse.bits = 0x7EF311C7 - inverse.bits;
-    z = z < cap * inverse.value ? z : cap * inverse.value;
-    return 1 + z * z;
-}
-
-static void round_alone(window *restrict w, size_t n, float cap) {
-    for (size_t i = 0; i < n; i++) {
-        const float t = fabsf(w->value[i]);
-        const int32_t level = (int32_t)(t / weight_of(t, w->z[i], cap) + 0.5f);
-        w->below[i] = level;
-        w->code[i] = MAX(2 * level - (w->value[i] < 0), 0);
-    }
-}
-
-/* The cost of each kind of branch, for RUN values: [state's parity][branch's parity].
- *
- * The four levels around a value have the four remainders modulo 4, and a remainder says which
- * branches may take a level: on the positive side, 0 and 2 are parities 0 and 1 of even states, and
- * 3 and 1 those of odd states. The negative side swaps the states. */
-INLINE void price_branches(window *restrict w, size_t from, size_t n, float cap,
-                           float branches[restrict 2][2][RUN]) {
-    _Alignas(64) float weights[RUN], pulls[RUN];
-    for (size_t i = 0; i < n; i++) {
-        const float t = fabsf(w->value[from + i]);
-        weights[i] = weight_of(t, w->z[from + i], cap);
-        w->below[from + i] = (int32_t)(t / weights[i]);
-    }
-    for (size_t i = 0; i < n; i++)
-        pulls[i] = 2 * (fabsf(w->value[from + i]) - weights[i] * (float)w->below[from + i]);
-    for (size_t i = 0; i < n; i++) {
-        const int32_t below = w->below[from + i];
-        /* Costs are less that of level `below`. Under level 0 lies level 0 for the odd states, and
-         * then level 1 across zero, which may stand in for level 2. */
-        const float up = weights[i] - pulls[i], under = weights[i] + pulls[i];
-        const float second = 2 * (weights[i] + up), down = masked(under, below != 0);
-        const bool across = (below == 0) & (under < second);
-        const float far = chosen(across, under, second);
-        const bool odd = below & 1, high = below & 2, negative = w->value[from + i] < 0;
-        const float turned[4] = {masked(down, odd), masked(up, !odd), chosen(odd, up, far),
-                                 chosen(odd, far, down)};
-        float by_remainder[4];
-        UNROLL for (int k = 0; k < 4; k++) by_remainder[k] = chosen(high, turned[k ^ 2], turned[k]);
-        UNROLL for (int k = 0; k < 4; k++) {
-            const int remainder = k < 2 ? 2 * k : 7 - 2 * k;
-            branches[k / 2][k % 2][i] =
-                chosen(negative, by_remainder[3 - remainder], by_remainder[remainder]);
-        }
-        w->decisions[from + i] = across << STATES;
-    }
-}
-
-/* Viterbi's search. States s and s + 4 lead to the same two states. Each stage is a short loop of
- * its own, since one long chain of dependent steps would leave the processor mostly idle. */
-static void search(window *restrict w, size_t n, float cap, float costs[restrict STATES][LANES]) {
-    for (size_t from = 0; from < n; from += RUN) {
-        _Alignas(64) float branches[2][2][RUN];
-        const size_t run = MIN(n - from, RUN);
-        price_branches(w, from, run, cap, branches);
-        for (size_t i = 0; i < run; i += LANES) {
-            prefetch((const void *)w->next, 4 * (from + i), 1);
-            EACH_LANE {
-                float next[STATES];
-                int32_t decided = w->decisions[from + i + lane];
-                UNROLL for (int k = 0; k < STATES; k++) {
-                    const int s = k / 2, parity = k % 2,
-                              to = (int)next_state((uint32_t)s, (uint32_t)parity);
-                    const float low = costs[s][lane] + branches[s & 1][parity][i + lane];
-                    const float high = costs[s + 4][lane] + branches[s & 1][1 - parity][i + lane];
-                    next[to] = high < low ? high : low;
-                    decided = high < low ? decided | 1 << to : decided;
-                }
-                UNROLL for (int s = 0; s < STATES; s++) costs[s][lane] = next[s];
-                w->decisions[from + i + lane] = decided;
-            }
-        }
-    }
-}
-
-/* Leaves in `below` each value's level, which is -1 where it lies across zero. */
-static void round_on_trellis(window *restrict w, size_t n, float cap) {
-    _Alignas(64) float costs[STATES][LANES];
-    _Alignas(64) int32_t states[LANES] = {0};
-    for (int s = 0; s < STATES; s++) EACH_LANE costs[s][lane] = w->states[lane] == s ? 0 : 1e30f;
-    search(w, n, cap, costs);
-    for (int s = 1; s < STATES; s++) {
-        EACH_LANE {
-            states[lane] = costs[s][lane] < costs[0][lane] ? s : states[lane];
-            costs[0][lane] = costs[s][lane] < costs[0][lane] ? costs[s][lane] : costs[0][lane];
-        }
-    }
-    memcpy(w->states, states, sizeof states);
-    for (size_t from = n; from;) {
-        from -= LANES;
-        EACH_LANE {
-            /* The constants give, for each state, the lower of the two that lead to it, and the
-             * parity with which that one does. */
-            const int32_t to = states[lane], decided = w->decisions[from + lane],
-                          high = decided >> to & 1;
-            const int32_t s = 0x13132020 >> 4 * to & 3, parity = (0x3C >> to & 1) ^ high;
-            states[lane] = s + 4 * high;
-            const int32_t side = (s & 1) ^ (w->value[from + lane] < 0);
-            const int32_t lowest = w->below[from + lane] - 1,
-                          level = MAX(lowest + ((2 * parity - side - lowest) & 3), 0);
-            const bool across = (level == 2) & (decided >> STATES);
-            w->below[from + lane] = level - 3 * across;
-            w->code[from + lane] = level - across;
-        }
-    }
-}
-
-/* Adds to `sums` the squared error, then each centroid's count, then each one's sum of errors. */
-static void measure(const window *restrict w, size_t n, double *sums) {
-    _Alignas(64) float lanes[1 + 2 * CENTROIDS][LANES] = {{0}};
-    for (size_t from = 0; from < n; from += LANES) {
-        EACH_LANE {
-            const int32_t level = w->below[from + lane], magnitude = level < 0 ? -level : level;
-            const float t = fabsf(w->value[from + lane]);
-            const float error = t - masked(2 * t, level < 0) - (float)magnitude;
-            lanes[0][lane] += error * error;
-            UNROLL for (int k = 1; k <= CENTROIDS; k++) {
-                lanes[k][lane] += masked(1, magnitude == k);
-                lanes[CENTROIDS + k][lane] += masked(error, magnitude == k);
-            }
-        }
-    }
-    for (int k = 0; k <= 2 * CENTROIDS; k++) sums[k] += lane_total(lanes[k]);
-}
-
-INLINE int64_t put_codes(int size, const window *restrict w, size_t n, void *restrict codes) {
-    for (size_t i = 0; i < n; i++) store(size, codes, i, (uint32_t)w->code[i]);
-    return 0;
-}
-
-#define TEMPLATE "grid_quantize.c"
-#include "each_real.h"
-
-int64_t gw_grid_quantize(reals_in matrix, double step, bool trellis, f32_in row_z, f32_in column_z,
-                         double cap, items_out codes, bool measure_errors, gw_grid_errors *result) {
-    const size_t n = matrix.n, columns = column_z.n;
-    REQUIRE(columns && n % columns == 0 && n / columns == row_z.n);
-    REQUIRE(codes.n == n && codes.item <= 4);
-    const settings s = {row_z.data, column_z.data, columns, (float)cap, trellis};
-    double sums[1 + 2 * CENTROIDS] = {0};
-    BY_REAL(matrix.item, quantize, matrix.data, 1 / step, s, codes, measure_errors ? sums : NULL);
-    *result = (gw_grid_errors){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6]};
-    return 0;
-}
-
-#else
-
-static void R(quantize)(const real *matrix, real inverse, settings s, items_out codes,
-                        double *sums) {
-    const size_t n = codes.n, columns = s.columns;
-    const real most = (real)0x1p28;
-    window w;
-    size_t measured = 0;
-    memset(w.states, 0, sizeof w.states);
-    for (size_t from = 0; from < n; from += WINDOW) {
-        const real *x = matrix + from;
-        const size_t run = MIN(n - from, WINDOW), padded = (run + LANES - 1) / LANES * LANES;
-        for (size_t i = 0; i < run; i++) {
-            const real t = x[i] * inverse;
-            const word key = (word)MIN(R(key)(t), R(key)(most));
-            w.value[i] = (float)R(from_bits)(key | (R(bits)(t) & ~MAGNITUDE_MASK));
-        }
-        for (size_t at = 0, row = from / columns, column = from % columns; at < run;
-             row++, column = 0) {
-            const size_t part = MIN(run - at, columns - column);
-            for (size_t i = 0; i < part; i++) w.z[at + i] = s.row_z[row] * s.column_z[column + i];
-            at += part;
-        }
-        for (size_t i = run; i < padded; i++) w.value[i] = w.z[i] = 0;
-        w.next = (uintptr_t)x + WINDOW * sizeof(real);
-        if (s.trellis) {
-            round_on_trellis(&w, padded, s.cap);
+/* The gaps before the codes that are not zero, of which `gaps` takes at most `most`. */
+INLINE int64_t find_gaps(int size, const void *codes, size_t n, size_t most, uint32_t *gaps) {
+    const size_t word = 8 / (size_t)size;
+    size_t count = 0, next = 0;
+    for (size_t from = 0; from < n; from += word) {
+        uint64_t bits = 0;
+        const uint8_t *at = (const uint8_t *)codes + from * (size_t)size;
+        if (LIKELY(from + word <= n)) {
+            bits = load(8, at, 0);
         } else {
-            round_alone(&w, padded, s.cap);
+            memcpy(&bits, at, (n - from) * (size_t)size);
         }
-        for (size_t i = run; i < padded; i++) w.below[i] = 0;
-        /* An odd stride does not line up with the rows. */
-        if (sums && (n < MEASURE_ALL || from / WINDOW % 5 == 0)) {
-            measure(&w, padded, sums);
-            measured += run;
+        while (bits && count < most) {
+            const unsigned place = (unsigned)__builtin_ctzll(bits) / (8 * (unsigned)size);
+            gaps[count++] = (uint32_t)(from + place - next), next = from + place + 1;
+            bits &= ~low_bits(8 * (unsigned)size * (place + 1));
         }
-        BY_SIZE(codes.item, put_codes, &w, run, (uint8_t *)codes.data + from * codes.item);
     }
-    for (size_t k = 0; k <= 2 * CENTROIDS && measured; k++) sums[k] *= (double)n / (double)measured;
+    return (int64_t)count;
 }
 
-#endif
+/* Whether these gaps take fewer bits than saying of each value whether it is zero. */
+static bool list_is_smaller(const grid *g, const stream_table *streams, const uint32_t *gaps,
+                            size_t count) {
+    const shape s = g->shape;
+    const size_t tables = g->contexts.tables;
+    uint32_t octaves[OCTAVES] = {0}, nonzeros[MAX_TABLES] = {0};
+    for (size_t k = 0, y = 0, x = 0; k < count; k++, x++) {
+        octaves[MIN(bitlen(gaps[k]), (unsigned)OCTAVES - 1)]++;
+        if ((x += gaps[k]) >= s.columns) y += x / s.columns, x %= s.columns;
+        nonzeros[table_of(g, streams, MIN(y, s.rows - 1), x)]++;
+    }
+    /* Until a table pays, a sign takes two bits. */
+    float listed = LIST_BITS + (float)MIN(count, (size_t)RANS_BITS) - count_bits((float)count);
+    for (int k = 0; k < OCTAVES; k++)
+        listed += count_bits((float)octaves[k]) + (float)octaves[k] * (float)MAX(k - 1, 0);
+    listed += MIN(0.1f * (float)count, 4 * TABLE_BITS);
+    float all[MAX_TABLES] = {tables == 1 ? (float)s.size : 0};
+    if (tables > 1) {
+        uint32_t rows[64] = {0}, columns[64] = {0};
+        for (size_t y = 0; y < s.rows; y++) rows[streams->row_classes.data[y] % 64]++;
+        for (size_t x = 0; x < s.columns; x++) columns[streams->column_classes.data[x] % 64]++;
+        for (int y = 0; y < 64; y++) {
+            for (int x = 0; rows[y] && x < 64; x++) {
+                const int table = MIN(MAX(y + x - (int)g->contexts.floor, 0), (int)tables - 1);
+                all[table] += (float)rows[y] * (float)columns[x];
+            }
+        }
+    }
+    float dense = RANS_BITS + (float)g->contexts.class_bits + TABLE_BITS * (float)tables;
+    for (size_t t = 0; t < tables; t++) {
+        /* No token gets less than one slot in 4,096, and at least two are not zero. */
+        const float wasted = nonzeros[t] ? MAX(all[t] * (2.5f / 4096) - (float)nonzeros[t], 0) : 0;
+        dense += choice_bits(all[t], (float)nonzeros[t]) + wasted;
+    }
+    return listed * LIST_FAVOUR < dense;
+}
+
+INLINE int64_t keep_listed(int size, void *codes, size_t n, const uint32_t *gaps, size_t count) {
+    for (size_t k = 0, at = 0; k < count && (at += gaps[k]) < n; k++, at++)
+        store(size, codes, k, load(size, codes, at));
+    return 0;
+}
+
+size_t gw_round_to_grids_scratch(size_t longest) { return MAX(longest, (size_t)WINDOW); }
+
+int64_t gw_round_to_grids(f32_in values, u64_in shapes, f32_in scales, f64_in sizes,
+                          f64_in settings, f32_in fitted, items_out codes, u32_out gaps,
+                          u64_out grids, f32_out magnitudes, f64_out errors, u64_out streams,
+                          bytes_out row_classes, bytes_out column_classes, f32_out scratch) {
+    REQUIRE(codes.item <= 4 && codes.n >= values.n);
+    const float slope = READ_CONSTANTS(fitted).slope;
+    stream_table table = {streams, row_classes, column_classes, 0, {0}};
+    window w;
+    fill_dither(&w, MIN(values.n, (size_t)WINDOW));
+    while (shapes.n) {
+        const shape s = TAKE_SHAPE(shapes);
+        REQUIRE(s.size <= 1 << 22);
+        const double *own = TAKE(settings, GW_SETTINGS), *size = TAKE(sizes, 2);
+        grid g = {TAKE(values, s.size), TAKE(scales, s.rows + s.columns), s, NO_CONTEXTS,
+                  .largest = (float)size[0]};
+        const items_out out = {codes.data, s.size, codes.item};
+        levels found = {.count = 1, .error = size[1]};
+        size_t count = 0;
+        /* No rounding sends less than a fifth of a nominal step. */
+        if (own[GW_STEP] && g.largest > own[GW_STEP] / 5) {
+            REQUIRE(!set_up(&g, own, fitted, &table, scratch));
+            REQUIRE(2 * g.largest / g.step + 4 < (float)(1ull << 8 * codes.item));
+            level_sums sums = {0};
+            count = round_rows(&g, NULL, &w, out, &sums);
+            if (count) found = fit_levels(&g, &sums, own[GW_STEP], slope);
+        }
+        bool listed = count && !g.rounding.trellis && (g.entries || count * LIST_FROM <= s.size);
+        if (listed) {
+            REQUIRE(count <= gaps.n);
+            count = (size_t)BY_CODE_SIZE(out.item, find_gaps, out.data, s.size, count, gaps.data);
+            listed = g.entries || list_is_smaller(&g, &table, gaps.data, count);
+            if (listed) BY_CODE_SIZE(out.item, keep_listed, out.data, s.size, gaps.data, count);
+        } else if (!count && own[GW_STEP] && own[GW_MUST_SEND] && g.largest) {
+            size_t at = 0;
+            while (at + 1 < s.size && fabsf(g.values[at]) != g.largest) at++;
+            REQUIRE(gaps.n);
+            store((int)out.item, out.data, 0, g.values[at] < 0 ? 1 : 2);
+            *gaps.data = (uint32_t)at, count = listed = true, g.rounding.trellis = false;
+            found = (levels){{g.largest}, 1, MAX(size[1] - size[0] * size[0], 0)};
+        }
+        count = listed || !count ? count : s.size;
+        TAKE(gaps, listed ? count : 0);
+        codes.data = (uint8_t *)codes.data + count * codes.item;
+        const bool dense = count && !listed;
+        REQUIRE(!add_stream(&table, dense ? s : (shape){1, count, count},
+                            dense ? g.contexts : NO_CONTEXTS));
+        uint64_t *fields = TAKE(grids, GW_GRID_FIELDS);
+        fields[GW_COUNT] = count, fields[GW_LISTED] = listed;
+        fields[GW_TRELLIS] = g.rounding.trellis, fields[GW_LEVELS] = found.count;
+        memcpy(TAKE(magnitudes, 1 + CENTROIDS), found.magnitudes, sizeof found.magnitudes);
+        *TAKE(errors, 1) = found.error;
+    }
+    return 0;
+}
+
+/* Evenly through the rows' order of scale, so that the few stand for them all. */
+static size_t pick_rows(const grid *g, size_t share, uint32_t *order) {
+    enum { KINDS = 256 };
+    size_t ranks[KINDS + 1] = {0}, count = 0;
+#define KIND(y) ((size_t)(bits_of(g->scales[y]) >> 21) % KINDS)
+    for (size_t y = 0; y < g->shape.rows; y++) ranks[KIND(y) + 1]++;
+    for (size_t k = 0; k < KINDS; k++) ranks[k + 1] += ranks[k];
+    for (size_t y = 0; y < g->shape.rows && count < g->shape.rows / share; y++)
+        if (ranks[KIND(y)]++ % share == share / 2) order[count++] = (uint32_t)y;
+    return count;
+}
+
+/* Codes from 16 up are counted by half octaves. */
+enum { OWN_TOKENS = 16, TOKENS = 64 };
+
+/* Gives the extra bits. */
+INLINE int64_t count_tokens(int size, const grid *g, const stream_table *streams, size_t y,
+                            const void *codes, uint32_t counts[][TOKENS]) {
+    int64_t extra = 0;
+    for (size_t x = 0; x < g->shape.columns; x++) {
+        const uint32_t code = (uint32_t)load(size, codes, x);
+        const unsigned low = code < OWN_TOKENS ? 0 : bitlen(code) - 2;
+        counts[table_of(g, streams, y, x)][(low ? 8 + 2 * low + (code >> low) : code) % TOKENS]++;
+        extra += low;
+    }
+    return extra;
+}
+
+int64_t gw_probe_grid(f32_in values, f32_in scales, f64_in sizes, f64_in settings, f32_in fitted,
+                      size_t share, bytes_out row_classes, bytes_out column_classes,
+                      f32_out scratch, gw_grid_probe *result) {
+    const shape s = {row_classes.n, column_classes.n, values.n};
+    REQUIRE(s.rows * s.columns == s.size && scales.n == s.rows + s.columns && s.size <= 1 << 22);
+    REQUIRE(share && share <= s.rows && sizes.n == 2 && settings.n == GW_SETTINGS);
+    stream_table table = {{0}, row_classes, column_classes, 0, {0}};
+    grid g = {values.data, scales.data, s, NO_CONTEXTS, .largest = (float)sizes.data[0]};
+    uint32_t *order = (uint32_t *)TAKE(scratch, s.rows / share);
+    void *memory = TAKE(scratch, s.rows / share * s.columns);
+    REQUIRE(!set_up(&g, settings.data, fitted, &table, scratch));
+    const size_t rows = pick_rows(&g, share, order);
+    const items_out codes = {memory, rows * s.columns, 2 * g.largest / g.step + 4 < 256 ? 1 : 4};
+    window w;
+    fill_dither(&w, WINDOW);
+    level_sums sums = {0};
+    round_rows(&g, order, &w, codes, &sums);
+    uint32_t counts[MAX_TABLES][TOKENS] = {{0}};
+    double bits = 0, entries = 0;
+    for (size_t k = 0; k < rows; k++) {
+        const void *row = (const uint8_t *)memory + k * s.columns * codes.item;
+        const size_t y = MIN(order[k], s.rows - 1);
+        bits += (double)BY_CODE_SIZE(codes.item, count_tokens, &g, &table, y, row, counts);
+    }
+    for (size_t t = 0; t < g.contexts.tables; t++) {
+        uint32_t all = 0;
+        for (size_t k = 0; k < TOKENS; k++)
+            all += counts[t][k], entries += counts[t][k] != 0,
+                bits += count_bits((float)counts[t][k]);
+        bits -= count_bits((float)all), entries -= all != 0;
+    }
+    /* A sample looks more orderly than its source, by 1 / (2 ln 2) bits for each token in it. A
+     * table's entry takes about a byte, and lanes up to a hundredth of the stream. */
+    bits = (bits + 0.72 * entries) * (double)s.rows / (double)MAX(rows, 1);
+    bits +=
+        8 * entries + RANS_BITS + TABLE_BITS * (double)g.contexts.tables + g.contexts.class_bits;
+    const float slope = READ_CONSTANTS(fitted).slope;
+    *result = (gw_grid_probe){bits / 8 + MIN(bits / 1100, MOST_LANE_BYTES),
+                              fit_levels(&g, &sums, settings.data[GW_STEP], slope).error};
+    return 0;
+}
+
+static double energy_of(const float *x, size_t n) {
+    double energy = 0;
+    for (size_t at = 0; at < n; at += 1024) energy += dot(x + at, x + at, MIN(n - at, 1024));
+    return energy;
+}
+
+int64_t gw_add_grids(u64_in shapes, items_in codes, u32_in gaps, u64_in grids, f32_in magnitudes,
+                     f32_out values, f64_out energies) {
+    enum { RUN = 1024 };
+    while (shapes.n) {
+        const shape s = TAKE_SHAPE(shapes);
+        const uint64_t *fields = TAKE(grids, GW_GRID_FIELDS);
+        const size_t count = fields[GW_COUNT], used = fields[GW_LEVELS];
+        const bool listed = fields[GW_LISTED];
+        REQUIRE(count <= codes.n && used <= 1 + CENTROIDS && (listed || !count || count == s.size));
+        const bytes_in own = {(const uint8_t *)TAKE(magnitudes, 1 + CENTROIDS), 4 * used, 1};
+        float *x = TAKE(values, s.size), run[RUN];
+        if (count && !listed) {
+            const items_in all = {codes.data, count, codes.item};
+            REQUIRE(!gw_grid_expand(all, fields[GW_TRELLIS], own, (reals_out){x, count, 4}, true));
+        }
+        for (size_t from = 0, at = 0; listed && from < count; from += RUN) {
+            const size_t n = MIN(count - from, RUN);
+            const items_in some = {(const uint8_t *)codes.data + from * codes.item, n, codes.item};
+            const uint32_t *skipped = TAKE(gaps, n);
+            REQUIRE(!gw_grid_expand(some, false, own, (reals_out){run, n, 4}, false));
+            for (size_t k = 0; k < n; k++) {
+                REQUIRE((at += skipped[k]) < s.size);
+                x[at++] += run[k];
+            }
+        }
+        codes.data = (const uint8_t *)codes.data + count * codes.item, codes.n -= count;
+        *TAKE(energies, 1) = energy_of(x, s.size);
+    }
+    return 0;
+}

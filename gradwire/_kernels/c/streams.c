@@ -125,7 +125,8 @@ static bool looks_uniform(const stream *s, double saving) {
 static int64_t write_smallest(const stream *s, u32_out scratch, bytes_out out,
                               gw_stream_parts *result) {
     const size_t n = s->symbols.n;
-    const double saving = s->prefer_speed ? SAVING_FOR_SPEED : SAVING;
+    /* Decaying symbols that prefer speed are rounded values, where each bit halves the noise. */
+    const double saving = !s->prefer_speed ? SAVING : s->decaying ? 0 : SAVING_FOR_SPEED;
     double least = (double)((n * s->width + 7) / 8) * (1 - saving);
     gw_rice_code code = {0};
     bool rice = s->decaying && least > LEAST_RICE && n <= RICE_UP_TO;

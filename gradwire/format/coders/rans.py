@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._kernels import NOTHING, native
-from ...tensors.dtypes import U8, U16, U32, Array
+from ...tensors.dtypes import U32, Array
 from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked
 from .rice import read_shift
 from .stored import SYMBOL_TYPES, Stored, Symbols, symbols_of
 
 RANS, RANS_WITH_CONTEXTS = 2, 3
-TOKENS = 256
 MAX_TABLES = 32
 
 
@@ -33,26 +32,6 @@ NO_CONTEXTS = Contexts(*_ONE_TABLE)
 def _with_arrays(contexts: Contexts) -> tuple[Array, Array, int, int]:
     rows, columns, tables, floor = contexts
     return symbols_of(rows), symbols_of(columns), tables, floor
-
-
-class RansPlan:
-    """Tables fitted to some symbols. `size` is about what their stream will take."""
-
-    def __init__(self, symbols: Array, width: int, decaying: bool, contexts: Contexts) -> None:
-        tokens, tables = np.empty(symbols.size, U8), contexts.tables
-        scratch = np.empty(native.rans_plan_scratch(tables), U32)
-        self._fitted = np.empty(tables * TOKENS, U16), np.empty(tables, U8)
-        bits = native.rans_plan(
-            symbols, width, decaying, *_with_arrays(contexts), 0, tokens, *self._fitted, scratch
-        ).bits
-        lanes = 1 << (min(max(bits // 8000, 1), 128).bit_length() - 1)
-        self.size = (bits >> 3) + 3 * lanes + 5 + (bits > 2048)
-
-    @property
-    def table_entries(self) -> int:
-        """Tokens that occur, and four more for each table's fixed fields."""
-        frequencies, resolutions = self._fitted
-        return int(np.count_nonzero(frequencies)) + 4 * resolutions.size
 
 
 def parse_rans(cursor: Cursor, width: int) -> Fields:

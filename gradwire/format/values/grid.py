@@ -9,7 +9,7 @@ from ..._kernels import native
 from ...tensors.dtypes import U8, Array, Buffer
 from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import load_stream, parse_stream, write_stream
+from ..coders.streams import BatchContexts, load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.refusals import checked
 from .block import Block
@@ -65,3 +65,25 @@ class GridBlock(Block):
 
     def negated(self) -> "GridBlock":
         return GridBlock(self.count, -self.magnitudes, self.trellis, self.codes)
+
+
+def write_grid_blocks(
+    codes: Array,
+    ends: Array,
+    contexts: BatchContexts | None,
+    magnitudes: Array,
+    used: list[int],
+    trellises: list[int],
+    coder: str,
+) -> list[bytes]:
+    """What `GridBlock` writes for each part of `codes`, and no bytes for an empty one. Each has a
+    row of `magnitudes`, and uses its first few."""
+    streams = write_streams(
+        codes, ends, CODE_BITS, coder, decaying=True, contexts=contexts, prefer_speed=True
+    )
+    data, size = magnitudes.tobytes(), magnitudes.itemsize
+    starts = range(0, len(data), magnitudes.strides[0])
+    return [
+        stream and bytes((count - 1 | _TRELLIS * trellis,)) + data[at : at + count * size] + stream
+        for stream, at, count, trellis in zip(streams, starts, used, trellises, strict=True)
+    ]

@@ -13,7 +13,7 @@ from ...tensors.dtypes import U8, U16, U32, Array, Buffer
 from ...threads import run_in_order
 from ..coders.rans import Contexts
 from ..coders.stored import Symbols, symbols_of
-from ..coders.streams import load_stream, parse_stream, write_stream
+from ..coders.streams import BatchContexts, load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields, load_bytes, varint
 from ..wire.limits import MAX_ENTRIES
 from ..wire.refusals import refuse
@@ -101,10 +101,6 @@ class LowRankBlock(Block):
     def expand_in_threads(self, sum: Array, add: bool, threads: int) -> None:
         self._apply(self.scale, sum if add else NOTHING, sum, threads)
 
-    def subtract_from(self, values: Array, out: Array, threads: int) -> None:
-        """What the block leaves of `values`, which may be `out`."""
-        self._apply(-self.scale, values, out, threads)
-
     def _apply(self, scale: Array, onto: Array, out: Array, threads: int) -> None:
         (weights, left, right), columns = self._factors(), self.columns
 
@@ -118,3 +114,29 @@ class LowRankBlock(Block):
             return band(0, rows)
         edges = sorted({rows * n // threads for n in range(threads + 1)})
         list(run_in_order([partial(band, *ends) for ends in pairwise(edges)], threads))
+
+
+def write_lowrank_blocks(
+    columns: list[int],
+    ranks: Array,
+    scales: Array,
+    weights: Array,
+    codes: Array,
+    ends: Array,
+    contexts: BatchContexts | None,
+    coder: str,
+) -> list[bytes]:
+    """What `LowRankBlock` writes for each rank, and no bytes for a rank of 0. The parts of `codes`
+    are each block's left factor and then its right."""
+    factors = write_streams(
+        codes, ends, FACTOR_BITS, coder, decaying=True, contexts=contexts, prefer_speed=True
+    )
+    data, size = scales.tobytes(), scales.itemsize
+    each = (
+        *(columns, ranks.tolist(), range(0, len(data), size)),
+        *(write_streams(weights, ranks.cumsum(), WEIGHT_BITS, coder), factors[::2], factors[1::2]),
+    )
+    return [
+        b"".join((varint(width), varint(rank), data[at : at + size], *streams)) if rank else b""
+        for width, rank, at, *streams in zip(*each, strict=True)
+    ]

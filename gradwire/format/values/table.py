@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import F64, U8, Array, Buffer
+from ..coders.packed import NONE
 from ..coders.stored import Symbols, symbols_of
 from ..coders.streams import load_stream, parse_stream, write_stream
 from ..wire.fields import Cursor, Fields, load_bytes, varint
@@ -61,3 +62,8 @@ class TableBlock(Block):
 
     def scale_by(self, factor: float) -> None:
         self.tables = saturated(self.tables.astype(F64) * factor, self.tables.dtype)
+
+
+def write_constant_block(value: Array) -> bytes:
+    """A table of one entry, whose codes take no bits however many they are."""
+    return varint(0) + varint(1) + value.tobytes() + bytes((NONE, 0))

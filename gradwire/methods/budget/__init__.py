@@ -1,10 +1,10 @@
-"""`budget`: ask for a size or an error.
+"""`budget`: ask for a size or an error. docs/budget.md explains the algorithm.
 
-A tensor is seen as a matrix with a few strong directions, whose rows and columns differ in scale.
-The directions go in a low-rank layer (`subspace`, `factors`). What the decoded factors leave goes
-on a trellis-coded grid (`residual`), under entropy tables picked by row and column (`scales`).
-One step serves the whole message, which is what moves bits to the tensors that need them; it is
-found from each tensor's `forecast`, and corrected as tensors are coded (`control`).
+Tensors are cut into `parts`, and each part is seen in one or more `views`. Kernels take a batch of
+those `matrices` at a time, and measure a curve of error against bytes for each way to code each:
+some rank of `factors`, and a `grid` for what they leave. Coding a part `exactly` is a curve of one
+point. `allocate` picks a point on one curve for each part, and `control` corrects the curves as
+`groups` of parts are really coded, until the cap is met.
 """
 
 from .stage import Budget

@@ -1,209 +1,398 @@
-"""Rate control: one step for many tensors, such that their total just meets an allowance.
+"""Rate control: coding the parts so that their true total just meets an allowance.
 
-Tensors are coded once each, cheapest first. Before each, the step is solved from that tensor's
-fresh forecast, the others' rough ones, and what is really left of the allowance. So errors of
-forecast are made up as they appear, and the costliest tensor, which comes last, takes up the rest
-with the least change of step. Only a miss at the end causes anything to be coded again.
+Groups are coded once each, in a few waves, cheapest first. Before each wave, what is really left is
+allocated again among the parts still to come, so misses are made up as they appear. A large matrix
+that could upset the total is probed first. Only a miss at the end makes anything be coded again.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ...tensors.dtypes import Array
-from .coded import Coded
-from .forecast import COARSEST, FINEST, NOTCHES, Forecast, at
-from .model import notch_of
-from .tensor import Scratch, Tensor
+from ...threads import run_in_order
+from .allocate import Goal, allocate, at_errors
+from .batch import Attempt, Batch, Orders
+from .coded import UNSENT, Coded, true_error
+from .curves import errors_of, log_odds
+from .group import Group
+from .ways import Ways
 
-# A sweep is good if it uses this much of the allowance, and is repeated only below the second.
-_GOOD, ENOUGH = 0.985, 0.97
-_SWEEPS, _TRIES = 4, 24
-# How far the step may stray, in notches, from the one that a tensor's factors were made for.
-_STRAY = 0.6
-# A tensor that will take less than this share of what is left is not probed.
-_MINOR = 0.2
-# The common setting runs over this many notches, down from the coarsest that any tensor needs.
-_SETTINGS = np.arange(160.0)
+T = TypeVar("T")
+
+# The waves end at these shares of the allowance. Their residuals take memory, so each holds at most
+# this many values, or one group.
+_WAVE_ENDS, _WAVE_VALUES = (0.45, 0.75), 1 << 24
+# A matrix is probed if it takes this share of what is left; and again if its point then moves so
+# far.
+_PROBED_FROM, _PROBE_REACH, _PROBES = 0.12, 0.4, 3
+# The last wave aims below what is left by this share of it.
+_MARGIN = 0.012
+# At high rates a few unused bytes are much error. They may be worth this share of it, or be so few.
+_TOLERANCE, _LEAST_TOLERANCE = 0.04, 3
+# A miss is made up by groups that spend this many times as much.
+_LEVERAGE = 8
+# Tries in which parts may change their ways, and further ones in which only their steps move.
+_FREE_TRIES, _HELD_TRIES = 6, 16
+# A forecast that was too hopeful by this much, in logarithms, may have picked the wrong way; and
+# another try must promise to lose no more than this share as much.
+_SURPRISE, _PROMISE = 0.1, 0.96
+# Beyond these logarithms of its energy, rounding to the working type may spoil a part's scales.
+_PLAIN_RANGE = {4: (-150, 230), 8: (-1950, 2020)}
+# With a cap on each part's error: the share of it that is aimed at, and that is good enough.
+_AIM, _NEAR, _EACH_TRIES = 0.985, 0.93, 10
 
 
-def _between(values: Array, setting: float) -> float:
-    place = min(int(setting), values.size - 2)
-    low, high = values[place : place + 2].tolist()
-    return float(low + (high - low) * (setting - place))
+class _Outcome(NamedTuple):
+    lost: float
+    ways: Array
+    results: list[Coded]
+    attempts: list[dict[Batch, Attempt]]
 
 
 class Control:
-    """The allowance is in bytes beyond the empty tensors'; with `by_error`, in squared `unit`s."""
+    """`results` has one for each of `ways.all`, and `attempts` what each group made them from."""
 
-    def __init__(self, tensors: list[Tensor], by_error: bool, equalize: bool, unit: float) -> None:
-        self._tensors, self._by_error, self._equalize, self._unit = (
-            tensors,
-            by_error,
-            equalize,
-            unit,
+    def __init__(self, ways: Ways, goal: Goal, threads: int) -> None:
+        self._ways, self._goal, self._threads = ways, goal, threads
+        count = len(ways.all)
+        self.chosen, self._points = np.full(count, ways.unsent), np.zeros(count)
+        self._chosen_at, self._planned = np.zeros(count), np.zeros(count)
+        self.results = [UNSENT] * count
+        self.attempts: list[dict[Batch, Attempt]] = [{} for _ in ways.groups]
+        self._spent, self._lost = np.zeros((2, count))
+        self._setting: float | None = None
+        self._surprised = np.zeros(count, bool)
+        self._everything = list(range(len(ways.groups)))
+        low, high = np.array(
+            [_PLAIN_RANGE[one.parts[0].dtype.working.itemsize] for one in ways.groups]
+        ).T
+        counts = np.diff(ways.firsts)
+        self._decoded = (ways.log_energies < low.repeat(counts)) | (
+            ways.log_energies > high.repeat(counts)
         )
-        sizes = [
-            t.prepared.entries.values.size * t.prepared.context.dtype.working.itemsize
-            for t in tensors
+        self._decoded |= goal.by_error
+
+    def plan(self, allowance: float) -> None:
+        """A first allocation, which also finds the parts whose exact ways are worth trying."""
+        places = self._places(self._everything)
+        self._planned_loss = self._allocate(places, allowance)
+        while self._ways.add_exact(places, self.chosen[places], self._points[places]):
+            self._planned_loss = self._allocate(places, allowance)
+
+    def run(self, allowance: float, enough: float) -> bool:
+        """After `plan`. Gives whether the results are within the allowance."""
+        waves, left, worth = self._waves(), allowance, self._worth()
+        enough = max(enough, allowance - max(_TOLERANCE * worth, _LEAST_TOLERANCE))
+        while waves:
+            coming = self._places([group for wave in waves for group in wave])
+            wave = waves.pop(0)
+            target = (
+                left
+                if waves
+                else left - min(_MARGIN * self._unsure(coming), (allowance - enough) / 3)
+            )
+            if left != allowance or not waves:
+                self._allocate(coming, target)
+            self._open_and_probe(wave, coming, target)
+            places = self._code(wave, reopen=False)
+            left -= float(self._spent[places].sum())
+            if waves and self._planned[places].any():
+                self._expect(np.setdiff1d(coming, places, True), places, allowance)
+        return self._settle(allowance, enough)
+
+    def run_each(self, error: float) -> bool:
+        """For a cap on each part's relative error. Gives whether every part is within it."""
+        ways, places = self._ways, self._places(self._everything)
+        aims, best = np.full(len(ways.all), error * _AIM), dict[int, Coded]()
+        for attempt in range(_EACH_TRIES):
+            while True:
+                choice = at_errors(ways.curves, ways.parts.ways[places], log_odds(aims[places]))
+                if not ways.add_exact(places, *choice):
+                    break
+            self.chosen[:] = ways.unsent
+            self.chosen[places], self._points[places] = choice
+            self._chosen_at[:] = self._points
+            self._code(np.unique(np.searchsorted(ways.firsts, places, "right") - 1).tolist())
+            again = []
+            for place in places.tolist():
+                coded = self.results[place]
+                if (
+                    coded.error <= error
+                    and coded.size < best.get(place, UNSENT).size + (place not in best) * math.inf
+                ):
+                    best[place] = coded
+                wasteful = coded.error < _NEAR * error and self.chosen[place] < ways.forecasts
+                if place not in best or (wasteful and attempt < 2):
+                    again.append(place)
+            if not again:
+                break
+            places = np.array(again)
+            aims[places] *= 1 - 0.01 * attempt**2
+        self.results = [best.get(place, UNSENT) for place in range(len(ways.all))]
+        return len(best) == np.count_nonzero(ways.live)
+
+    def _places(self, groups: list[int]) -> Array:
+        """Of their parts that have anything to send, in ascending order."""
+        firsts, wanted = self._ways.firsts, np.zeros(len(self.chosen), bool)
+        for group in groups:
+            wanted[firsts[group] : firsts[group + 1]] = True
+        return np.flatnonzero(wanted & self._ways.live)
+
+    def _allocate(
+        self, places: Array, allowance: float, held: Array | None = None, last: bool = False
+    ) -> float:
+        """The parts that are `held` keep their ways, and a `last` try takes none that is
+        unmeasured. Gives what the choice loses."""
+        if not places.size:
+            return 0.0
+        ways = self._ways
+        parts = ways.parts.only(places)
+        if held is not None and held.size == places.size:
+            parts = parts._replace(ways=self.chosen[places, None])
+        elif held is not None:
+            parts.ways[places.searchsorted(held)] = self.chosen[held, None]
+        elif last:
+            sure = np.append(ways.measured, np.ones(len(ways.known), bool))
+            parts.ways[~sure[parts.ways]] = ways.unsent
+        choice = allocate(ways.curves, parts, self._goal, max(allowance, 0), self._setting)
+        self._setting, self.chosen[places], self._planned[places] = (
+            choice.setting,
+            choice.ways,
+            choice.spent,
+        )
+        self._points[places] = self._chosen_at[places] = choice.points
+        return float(choice.lost.sum())
+
+    def _worth(self) -> float:
+        """The bytes in which the error would all go, at the rate at which it goes now."""
+        ways, places = self._ways, np.flatnonzero(self.chosen < self._ways.forecasts)
+        parts, ends = ways.parts.only(places), []
+        for move in -0.25, 0.25:
+            sizes, odds = ways.curves.at(
+                self.chosen[places], (self._points[places] + move).clip(0, ways.curves.last)
+            )
+            ends.append(
+                [
+                    float(one.sum())
+                    for one in self._goal.amounts(parts, np.exp2(sizes), errors_of(odds))
+                ]
+            )
+        (more, less), (fewer, greater) = ends
+        if self._goal.by_error or not greater > less:
+            return math.inf
+        return (more - fewer) / (greater - less) * self._planned_loss
+
+    def _unsure(self, places: Array) -> float:
+        """What is planned for these parts on the word of forecasts."""
+        return float(self._planned[places] @ (self.chosen[places] < self._ways.forecasts))
+
+    def _by_group(self, amounts: Array) -> list[float]:
+        return list(np.add.reduceat(amounts, self._ways.firsts[:-1]).tolist())
+
+    def _waves(self) -> list[list[int]]:
+        planned, groups = self._by_group(self._planned), self._ways.groups
+        waves: dict[tuple[int, int], list[int]] = {}
+        total, spent, values = sum(planned), 0.0, 0
+        # Batches of small matrices cannot be probed, so they go first, and the large make up for
+        # them.
+        for group in sorted(self._everything, key=lambda n: (groups[n].can_be_probed, planned[n])):
+            spent, values = spent + planned[group], values + groups[group].size
+            stage = sum([spent > end * total for end in _WAVE_ENDS])
+            waves.setdefault((stage, values // _WAVE_VALUES), []).append(group)
+        # The largest first, so that threads end together.
+        return [sorted(wave, key=lambda group: -groups[group].size) for wave in waves.values()]
+
+    def _each(self, work: Callable[[Group, Orders], T], groups: list[int]) -> list[T]:
+        ways, places = self._ways, self._places(groups)
+        places = places[self.chosen[places] < ways.forecasts]
+        orders = ways.orders(self.chosen[places], self._points[places], self._chosen_at[places])
+        tasks = [partial(work, ways.groups[group], orders[group]) for group in groups]
+        return list(run_in_order(tasks, self._threads))
+
+    def _open_and_probe(self, wave: list[int], coming: Array, target: float) -> None:
+        ways, planned = self._ways, self._by_group(self._planned)
+        probed = [
+            n for n in wave if ways.groups[n].can_be_probed and planned[n] > _PROBED_FROM * target
         ]
-        self._scratch = Scratch(max(sizes))
-        # Whether keeping every tensor's codes to the end would take much memory.
-        self._crowded = sum(sizes) > 1 << 25
-
-    def cost(self, tensor: Tensor, coded: Coded) -> float:
-        if self._by_error:
-            return coded.error * (tensor.unit / self._unit) ** 2 * tensor.prepared.copies
-        return coded.size - tensor.empty.size
-
-    def run(self, allowance: float) -> list[Coded] | None:
-        """The best result found within the allowance; None if there was none."""
-        best, best_total = None, -1.0
-        if self._equalize and not any(tensor.recalled for tensor in self._tensors):
-            # Equal errors need each tensor's forecast to be right, and not only their sum. An
-            # Encoder's last message has done this already.
-            self._sweep(allowance)
-        for _ in range(_SWEEPS):
-            results = self._sweep(allowance)
-            total = math.fsum(map(self.cost, self._tensors, results))
-            if best_total < total <= allowance:
-                best, best_total = results, total
-            if best_total >= ENOUGH * allowance:
+        held = self._places(probed)
+        for attempt in range(_PROBES if probed else 0):
+            work = partial(_probe, reopen=not attempt)
+            found = {
+                ways.firsts[n]: one
+                for n, one in zip(probed, self._each(work, probed), strict=True)
+                if one
+            }
+            if not found:
                 break
-        return best
-
-    def _notches(self, tensor: Tensor, forecast: Forecast) -> Array:
-        """The tensor's step at each setting, from fine to coarse."""
-        if not self._equalize:
-            top = COARSEST + notch_of(self._unit) - notch_of(tensor.unit)
-            return np.asarray(_SETTINGS + (top - _SETTINGS[-1]))
-        # A setting is then a relative error. Near 1, where bits change fast, it must move slowly.
-        # An opened tensor's forecast ends at the energy that its factors leave, not at its own.
-        energy = max(tensor.energy, forecast.errors[-1]) * 1.000001
-        odds = np.log2(forecast.errors + 1e-300) - np.log2(energy - forecast.errors + 1e-300)
-        return np.asarray(np.interp((_SETTINGS - 120) / 2, odds + NOTCHES * 1e-9, NOTCHES))
-
-    def _curve(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, float]:
-        """The curve that the allowance bounds, and what turns it into the allowance's unit."""
-        if self._by_error:
-            return forecast.errors, (tensor.unit / self._unit) ** 2 * tensor.prepared.copies
-        return forecast.sizes, tensor.prepared.copies
-
-    def _costs(self, tensor: Tensor, forecast: Forecast) -> tuple[Array, Array]:
-        notches, (curve, factor) = self._notches(tensor, forecast), self._curve(tensor, forecast)
-        return notches, np.interp(notches, NOTCHES, curve) * factor
-
-    def _setting(self, costs: Array, target: float) -> float:
-        logs, wanted = np.log(np.maximum(costs, 1e-300)), math.log(max(target, 1e-300))
-        if self._by_error:
-            return float(np.interp(wanted, logs, _SETTINGS))
-        return float(np.interp(wanted, logs[::-1], _SETTINGS[::-1]))
-
-    def _solve(self, tensor: Tensor, forecast: Forecast, others: Array, target: float) -> float:
-        notches, costs = self._costs(tensor, forecast)
-        notch = _between(notches, self._setting(costs + others, target))
-        return min(max(notch, FINEST), COARSEST)
-
-    def _sweep(self, allowance: float) -> list[Coded]:
-        tensors = self._tensors
-        notches, curves = zip(*(self._costs(t, t.forecast) for t in tensors), strict=True)
-        setting = self._setting(np.sum(curves, 0), allowance)
-        planned = [_between(own, setting) for own in notches]
-        order = sorted(range(len(tensors)), key=lambda n: at(tensors[n].forecast.sizes, planned[n]))
-        # What the tensors after each one will cost, as forecast.
-        after = np.cumsum([np.zeros(_SETTINGS.size), *(curves[n] for n in order[:0:-1])], 0)[::-1]
-        results: dict[int, Coded] = {}
-        # Forecasts tend to err the same way, so the rest are scaled by how those so far have done.
-        actual = expected = allowance / 50 + 1e-300
-        left, solved_at = allowance, allowance
-        for place, others in zip(order, after, strict=True):
-            tensor, last, bias = tensors[place], place == order[-1], actual / expected
-            if last or _between(curves[place], setting) * bias > _MINOR * left:
-                coded, notch = self._code(tensor, others * bias, left, allowance, last)
-            else:
-                # Those to come can make up for any miss, so the rough forecast will do.
-                if left < solved_at * 0.98:
-                    setting, solved_at = self._setting((curves[place] + others) * bias, left), left
-                notch = min(max(_between(notches[place], setting), FINEST), COARSEST)
-                tensor.open(notch, self._scratch)
-                coded = self._coded(tensor, notch)
-            cost = self.cost(tensor, coded)
-            left, actual = left - cost, actual + cost
-            curve, factor = self._curve(tensor, tensor.forecast)
-            expected += at(curve, notch) * factor
-            tensor.learn(notch, coded)
-            tensor.close()
-            if self._crowded:
-                coded.shrink()
-            results[place] = coded
-        return [results[place] for place in range(len(tensors))]
-
-    def _code(
-        self, tensor: Tensor, others: Array, left: float, allowance: float, last: bool
-    ) -> tuple[Coded, float]:
-        # A probe is good to about a hundredth, and the last tensor must not overshoot.
-        target = left - min(0.012 * left, 0.01 * allowance) if last else left - 0.004 * allowance
-        notch = self._solve(tensor, tensor.forecast, others, target)
-        for _ in range(3):
-            tensor.open(notch, self._scratch)
-            opened, forecast = notch, tensor.probed(notch, 6 if last else 24)
-            notch = self._solve(tensor, forecast, others, target)
-            if abs(notch - opened) < _STRAY or not tensor.layered:
+            places = np.array(list(found))
+            before = self._points[places]
+            self._correct(places, list(found.values()))
+            self._allocate(coming, target, held)
+            if np.abs(self._points[places] - before).max() < _PROBE_REACH:
                 break
-            # The factors are wrong for that step. The rough forecast says how they would change.
-            tensor.forecast.correct(opened, at(forecast.sizes, opened), at(forecast.errors, opened))
-            notch = self._solve(tensor, tensor.forecast, others, target)
-        else:
-            notch = min(max(self._solve(tensor, forecast, others, target), opened - 2), opened + 2)
-        coded = self._coded(tensor, notch)
-        if not last:
-            return coded, notch
-        return self._home_in(tensor, forecast, (coded, notch), opened, left, allowance)
 
-    def _coded(self, tensor: Tensor, notch: float) -> Coded:
-        coded = tensor.code(notch)
-        if self._by_error:
-            coded.measure(tensor.unit)
-        return coded
+    def _correct(self, places: Array, results: list[Coded]) -> None:
+        misses = self._ways.correct(self.chosen[places], self._points[places], results)
+        # The smaller an error, the faster it falls with size.
+        worth = np.maximum(-0.7 * log_odds(np.array([one.error for one in results], float)), 1)
+        self._surprised[places] |= misses[0] * np.minimum(worth, 30) + misses[1] > _SURPRISE
+        self._misses = places, *misses
 
-    def _home_in(
-        self,
-        tensor: Tensor,
-        forecast: Forecast,
-        tried: tuple[Coded, float],
-        opened: float,
-        left: float,
-        allowance: float,
-    ) -> tuple[Coded, float]:
-        """Moves the last tensor's step until it fits well: by forecast, secant, or else halving."""
-        direction = -1 if self._by_error else 1
-        # In notches times `direction`: it is too costly below `over`, and fits above `under`.
-        over, under = sorted((direction * (FINEST - 1.0), direction * (COARSEST + 1.0)))
-        best, lowest = None, left - (1 - _GOOD) * allowance
-        previous: tuple[float, float] | None = None
-        for attempt in range(_TRIES):
-            coded, notch = tried
-            cost = self.cost(tensor, coded)
-            if cost > left:
-                over = direction * notch
-            else:
-                under = direction * notch
-                best = tried if not best or cost > self.cost(tensor, best[0]) else best
-            if lowest <= cost <= left or under - over < 2e-3:
+    def _expect(self, coming: Array, done: Array, allowance: float) -> None:
+        places, sizes, errors = self._misses
+        # Few bytes say little, and one wild miss says nothing of the others.
+        weights = self._spent[places] / (self._spent[places].sum() + allowance / 5 + 1e-300)
+        self._ways.expect(
+            coming, *(float(weights @ one.clip(-0.2, 0.2)) for one in (sizes, errors))
+        )
+
+    def _code(self, groups: list[int], reopen: bool = True) -> Array:
+        """Gives the places of their parts."""
+        ways, places = self._ways, self._places(groups)
+        for place, way in zip(places.tolist(), self.chosen[places].tolist(), strict=True):
+            if way >= ways.forecasts:
+                self.results[place] = ways.known[way - ways.forecasts]
+        work = partial(_code, reopen=reopen)
+        for group, attempts in zip(groups, self._each(work, groups), strict=True):
+            self.attempts[group], first = attempts, ways.firsts[group]
+            for place, coded in ways.groups[group].results(attempts):
+                self.results[first + place] = coded
+        forecast = places[self.chosen[places] < ways.forecasts]
+        decoded = forecast[self._decoded[forecast]].tolist()
+        tasks = [partial(true_error, ways.all[place], self.results[place]) for place in decoded]
+        for place, error in zip(
+            decoded, run_in_order(tasks, self._threads) if tasks else (), strict=True
+        ):
+            self.results[place].error = error
+        self._correct(forecast, [self.results[place] for place in forecast.tolist()])
+        self._count(places)
+        return places
+
+    def _count(self, places: Array) -> None:
+        results = self.results
+        for place in places.tolist():
+            if not results[place].error < 1:
+                results[place] = UNSENT
+        sizes, errors = (
+            np.array([(results[n].size, results[n].error) for n in places.tolist()])
+            .reshape(-1, 2)
+            .T
+        )
+        amounts = self._goal.amounts(self._ways.parts.only(places), sizes, errors)
+        self._spent[places], self._lost[places] = amounts
+
+    def _settle(self, allowance: float, enough: float) -> bool:
+        """Codes some groups again until the total is right, and no other way promises better."""
+        best: _Outcome | None = None
+
+        def is_good() -> bool:
+            nonlocal best
+            spent, lost = math.fsum(self._spent), float(self._lost.sum())
+            if spent <= allowance and (not best or lost < best.lost):
+                best = _Outcome(lost, self.chosen.copy(), self.results[:], self.attempts[:])
+            return enough <= spent <= allowance
+
+        aim, good = allowance - (allowance - enough) / 3, is_good()
+        for attempt in range(_FREE_TRIES):
+            doubtful = self._by_group(self._lost * self._surprised)
+            if good and sum(doubtful) <= (1 - _PROMISE) * self._lost.sum():
                 break
-            target = left - 0.004 * allowance
-            if previous and min(cost, previous[1], target) > 0 and cost != previous[1]:
-                slope = (notch - previous[0]) / math.log(cost / previous[1])
-                guess = notch + slope * math.log(target / cost)
+            self._surprised[:] = False
+            miss = abs(aim - self._spent.sum()) * 2**attempt
+            groups = sorted({*self._able_to_make_up(miss), *np.flatnonzero(doubtful).tolist()})
+            places, total = self._places(groups), self._lost.sum()
+            ways, points, chosen_at = (
+                self.chosen[places],
+                self._points[places],
+                self._chosen_at[places],
+            )
+            share = aim - self._spent.sum() + self._spent[places].sum()
+            promised = (
+                total
+                - self._lost[places].sum()
+                + self._allocate(places, share, last=attempt + 1 == _FREE_TRIES)
+            )
+            same = np.array_equal(ways, self.chosen[places])
+            if best and promised > (_PROMISE if good else 1 - _TOLERANCE / 4) * best.lost:
+                break
+            if same and attempt:
+                self._points[places], self._chosen_at[places] = points, chosen_at
             else:
-                forecast.correct(notch, tensor.payload(coded), coded.error)
-                guess = self._solve(tensor, forecast, np.zeros(1), target)
-            if (attempt > 2 and attempt % 2) or not over < direction * guess < under:
-                reach = 2.0 ** (attempt - 2)
-                guess = min(max(direction * (over + under) / 2, notch - reach), notch + reach)
-            previous, notch = (notch, cost), guess
-            if abs(notch - opened) > (_STRAY if attempt else 2 * _STRAY):
-                tensor.open(notch, self._scratch)
-                opened, forecast = notch, tensor.probed(notch, 6)
-            tried = self._coded(tensor, notch), notch
-        return best or tried
+                self._code(groups)
+                good = is_good()
+            if not good and ((same and attempt) or attempt + 1 == _FREE_TRIES):
+                good = self._move_steps(groups, aim, is_good)
+                if not good and len(groups) == len(self._everything):
+                    break
+        if best:
+            _, self.chosen, self.results, self.attempts = best
+        elif not self._goal.by_error:
+            self._drop_until(allowance)
+        return bool(best) or not self._goal.by_error
+
+    def _able_to_make_up(self, miss: float) -> list[int]:
+        """The groups that spend most for the time that they take."""
+        groups, found, total = self._ways.groups, [], 0.0
+        movable = self._by_group(self._spent * (self.chosen < self._ways.forecasts))
+        for group in sorted(self._everything, key=lambda n: -movable[n] / groups[n].size):
+            found.append(group)
+            if (total := total + movable[group]) > _LEVERAGE * miss:
+                break
+        return found
+
+    def _move_steps(self, groups: list[int], aim: float, is_good: Callable[[], bool]) -> bool:
+        """Trusts no forecast: moves all their steps alike, by secant or else by halving."""
+        places = self._places(groups)
+        places = places[self.chosen[places] < self._ways.forecasts]
+        start, last = self._points[places], self._ways.curves.last
+        cheaper = -1 if self._goal.by_error else 1
+        # Each is a move, and the total there.
+        ends: dict[bool, tuple[float, float]] = {}
+        move = 0.0
+        for attempt in range(_HELD_TRIES if places.size else 0):
+            total = math.fsum(self._spent)
+            ends[total > aim] = move, total
+            if len(ends) == 1:
+                move += cheaper * (1 if total > aim else -1) * 0.1 * 3**attempt
+                if abs(move) > 3 * last:
+                    break
+            else:
+                (over, more), (under, less) = ends[True], ends[False]
+                if abs(over - under) < 1e-4:
+                    break
+                share = (more - aim) / (more - less) if attempt % 4 else 0.5
+                move = over + (under - over) * min(max(share, 0.1), 0.9)
+            self._points[places] = (start + move).clip(0, last)
+            # Once the aim lies between two moves, contexts stay as they are, so that no jump hides
+            # it.
+            if len(ends) == 1 and abs(move) > 0.5:
+                self._chosen_at[places] = self._points[places]
+            self._code(groups)
+            if is_good():
+                return True
+        return False
+
+    def _drop_until(self, allowance: float) -> None:
+        """The last resort: sends nothing of the parts that gain least for their bytes."""
+        parts, spent = self._ways.parts, self._spent
+        gains = self._goal.amounts(parts, spent, np.ones(len(spent)))[1] - self._lost
+        over = math.fsum(spent) - allowance
+        for place in np.lexsort((gains / (spent + 1e-9), parts.waited)).tolist():
+            if over > 0:
+                self.results[place], over = UNSENT, over - spent[place]
+
+
+def _probe(group: Group, orders: Orders, reopen: bool) -> Coded | None:
+    if reopen:
+        group.open(orders)
+    return group.probe(orders)
+
+
+def _code(group: Group, orders: Orders, reopen: bool) -> dict[Batch, Attempt]:
+    if reopen or not group.is_open:
+        group.open(orders)
+    return group.code(orders)

@@ -10,13 +10,11 @@ class Effort(NamedTuple):
     trellis: bool
     # Nor are more directions sought than one in this many.
     share: int
-    # Whether lower ranks than the spectrum suggests are coded and compared.
-    tries_ranks: bool = False
 
 
 EFFORTS = (
     Effort(16, 2, False, 3),
     Effort(32, 2, True, 3),
-    Effort(128, 4, True, 3, True),
-    Effort(256, 6, True, 2, True),
+    Effort(128, 4, True, 3),
+    Effort(256, 6, True, 2),
 )

@@ -1,96 +1,106 @@
-"""Directions as a `lowrank` block: integer factors, with each direction's gain in its weight.
-
-Each factor is a unit vector times the direction's strength, in steps, so that a rounding error
-costs the same whichever direction it is in.
-"""
+"""`Factors`: the directions of a batch of matrices, rounded and written as `lowrank` segments."""
 
 import numpy as np
 
 from ..._kernels import native
-from ...format.coders.rans import Contexts
-from ...format.segment import EncodedSegment, Segment, write_segment
+from ...format.coders.rans import MAX_TABLES, Contexts
+from ...format.indices import DENSE
+from ...format.segment import segment_fields
 from ...format.values import LowRankBlock
+from ...format.values.lowrank import write_lowrank_blocks
 from ...format.wire.limits import MAX_ENTRIES
-from ...tensors.dtypes import U16, Array
-from ..context import Context
-from .scales import Scales
-from .subspace import Subspace
+from ...tensors.dtypes import F32, U8, U16, U32, Array
+from . import constants
+from .matrices import Matrices
+from .stream_table import StreamTable
+from .views import stored
 
-# Below a half, this widens the bin of zero, which saves more bits than it costs in error.
-_ROUNDING = 0.42
-# Codes stay within this, so that weights are large enough to be precise and their products fit.
-_WIDEST_CODE = 1500
-_WIDEST_PRODUCT = 24000
-# Too few codes to pay for contexts.
-_CONTEXTS_FROM = 12000
-
-# A low-rank layer: the block of each of its segments, and that segment.
-Factors = list[tuple[LowRankBlock, EncodedSegment]]
+# Above every class that the kernels give, so that a dead row's class of 0 has a table to itself.
+_LIVE_CLASS = 64
 
 
-def most_directions(rows: int, columns: int) -> int:
-    """What the format and a reader's default limits allow."""
-    return min(rows, columns, MAX_ENTRIES // columns, 256)
+class Factors:
+    """`ranks` are those asked for, less any directions that round to nothing at these `steps`."""
 
-
-def _rounded(factor: Array, multipliers: Array) -> tuple[Array, Array]:
-    """The codes, and for each direction the gain that brings them nearest to the factor."""
-    codes, sums = np.empty(factor.shape, U16), np.empty((2, len(factor)))
-    native.factor_quantize(factor, multipliers, _ROUNDING, codes, sums)
-    return codes, sums[0] / np.maximum(sums[1], 1)
-
-
-def _contexts(factor: Array, multipliers: Array) -> Contexts | None:
-    if factor.size < _CONTEXTS_FROM:
-        return None
-    return Scales(factor, 1.0, multipliers).contexts(0)
-
-
-def factor_segments(
-    subspace: Subspace, rank: int, step: float, unit: float, context: Context
-) -> Factors:
-    """The first `rank` directions as layer 0. `step` and the strengths are measured in `unit`."""
-    left, strengths, right = (part[:rank] for part in subspace)
-    rows, columns = left.shape[1], right.shape[1]
-    left_top, right_top = (np.maximum(side.max(1), -side.min(1)) for side in (left, right))
-    to_left = np.minimum(strengths / step, _WIDEST_CODE / left_top)
-    left_codes, gains = _rounded(left, to_left)
-    to_right = np.minimum(strengths / step, _WIDEST_CODE / right_top)
-    # What one unit of (left code * right code) is worth, which the weight rounds.
-    worth = strengths * gains / (to_left * to_right)
-    widest = np.floor(left_top * to_left + _ROUNDING + 1e-3)
-    sum_bound = 2 * float(strengths @ (left_top * right_top))
-    scale = max(float((worth * widest).max()) / _WIDEST_PRODUCT, sum_bound / 2**31)
-    weights = np.maximum(np.rint(worth / scale), 1)
-    to_right *= worth / (weights * scale)
-    right_codes, gains = _rounded(right, to_right)
-    weights = np.minimum(np.rint(weights * gains), 32767 // np.maximum(widest, 1))
-    kept = np.flatnonzero(weights)
-    with np.errstate(over="ignore"):
-        scales = np.array([scale * unit], context.dtype.working)
-    if not kept.size or not np.finfo(scales.dtype).tiny <= scales[0] < np.inf:
-        return []
-    if kept.size < rank:
-        chosen = (
-            x[kept] for x in (left, right, left_codes, right_codes, to_left, to_right, weights)
+    def __init__(self, matrices: Matrices, ranks: Array, steps: Array) -> None:
+        self._views, self._shapes, self.ranks = matrices.views, matrices.shapes, ranks.copy()
+        count, most = len(ranks), int(ranks.max())
+        self._scratch_size = native.lowrank_expand_scratch(
+            most, max([v.columns for v in self._views])
         )
-        left, right, left_codes, right_codes, to_left, to_right, weights = chosen
-    right_contexts = _contexts(right, to_right)
-    groups = -(-rows * kept.size // (MAX_ENTRIES // 2))
-    segments = []
-    for group in range(groups):
-        top, bottom = rows * group // groups, rows * (group + 1) // groups
-        own = np.ascontiguousarray(left[:, top:bottom])
-        factors = weights.astype(U16), left_codes[:, top:bottom].ravel(), right_codes.ravel()
-        contexts = _contexts(own, to_left), right_contexts
-        block = LowRankBlock(bottom - top, columns, kept.size, scales, factors, contexts)
-        segment = Segment(0, top * columns, block.count, None, block)
-        segments.append((block, write_segment(segment, context.size, context.coder)))
-    return segments
+        self._scales, self._weights = np.empty(count, F32), np.empty(most * count, U16)
+        self._codes = np.empty(most * matrices.lines, U16)
+        self._streams = StreamTable(2 * count, matrices.lines + 2 * most * count)
+        native.round_factors(
+            *(self._shapes, matrices.ranks, matrices.directions, matrices.strengths, self.ranks),
+            *(steps, constants.for_kernels(), self._scales, self._weights, self._codes),
+            *self._streams.arrays(),
+            np.empty(native.round_factors_scratch(matrices.longest), F32),
+        )
+
+    def add(self, sign: int, onto: Array, out: Array) -> None:
+        factors = self.ranks, self._scales * F32.type(sign), self._weights, self._codes
+        native.add_factors(self._shapes, *factors, onto, out, np.empty(self._scratch_size, U32))
+
+    def segments(self) -> list[list[bytes]]:
+        """For each view."""
+        views, ends = self._views, self._streams.ends
+        context, scales = views[0].part.prepared.context, stored(self._scales, views)
+        blocks = write_lowrank_blocks(
+            *([view.columns for view in views], self.ranks, scales),
+            *(self._weights[: self.ranks.sum()], self._codes[: ends[-1]], ends),
+            *(self._streams.contexts(), context.coder),
+        )
+        segments: list[list[bytes]] = []
+        for place, (view, rank, block) in enumerate(
+            zip(views, self.ranks.tolist(), blocks, strict=True)
+        ):
+            part = view.part
+            if not rank:
+                segments.append([])
+            elif view.live_rows is None and rank * view.rows <= MAX_ENTRIES:
+                size = part.prepared.context.size
+                fields = segment_fields(part.start, part.size, size, DENSE, LowRankBlock.id, 0)
+                segments.append([fields + block])
+            else:
+                segments.append(self._by_rows(place, scales[place : place + 1]))
+        return segments
+
+    def _by_rows(self, place: int, scale: Array) -> list[bytes]:
+        """For a left factor that has dead rows to be put back, or is too long for one segment."""
+        view, rank = self._views[place], int(self.ranks[place])
+        part, context, columns = view.part, view.part.prepared.context, view.columns
+        first = int(self.ranks[:place].sum())
+        middle, end = self._streams.ends[2 * place : 2 * place + 2].tolist()
+        left = self._codes[middle - rank * view.rows : middle].reshape(rank, -1)
+        own, top = self._streams.contexts_of(2 * place), 0
+        if view.live_rows is not None:
+            top = int(view.live_rows[0])
+            left, own = _with_dead_rows(left, own, view.live_rows - top)
+        rows, segments = left.shape[1], []
+        count = -(-rows * rank // (MAX_ENTRIES // 2))
+        for n in range(count):
+            some = slice(rows * n // count, rows * (n + 1) // count)
+            factors = (
+                self._weights[first : first + rank],
+                left[:, some].ravel(),
+                self._codes[middle:end],
+            )
+            classes = own and own._replace(column_classes=np.asarray(own.column_classes)[some])
+            contexts = classes, self._streams.contexts_of(2 * place + 1)
+            block = LowRankBlock(some.stop - some.start, columns, rank, scale, factors, contexts)
+            start = part.start + (top + some.start) * columns
+            fields = segment_fields(start, block.count, context.size, DENSE, block.id, 0)
+            segments.append(b"".join((fields, *block.write(context.coder))))
+        return segments
 
 
-def subtract_factors(factors: Factors, values: Array, out: Array, threads: int) -> None:
-    """What a low-rank layer leaves of `values`, which may be `out`."""
-    for block, encoded in factors:
-        part = slice(encoded.segment.start, encoded.segment.start + block.count)
-        block.subtract_from(values[part], out[part], threads)
+def _with_dead_rows(left: Array, own: Contexts | None, live: Array) -> tuple[Array, Contexts]:
+    rank, rows = len(left), int(live[-1]) + 1
+    whole, classes = np.zeros((rank, rows), U16), np.zeros(rows, U8)
+    own = own or Contexts(np.zeros(rank, U8), np.zeros(1, U8), 1, 0)
+    directions, lines, tables, floor = np.asarray(own[0]), np.asarray(own[1]), own.tables, own.floor
+    whole[:, live], classes[live] = left, lines + _LIVE_CLASS
+    # No live row may fall to the first table.
+    more = min(tables + floor - int(np.min(directions) + np.min(lines)) + 1, MAX_TABLES)
+    return whole, Contexts(directions, classes, more, _LIVE_CLASS + floor + tables - more)

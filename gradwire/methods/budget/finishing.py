@@ -1,61 +1,70 @@
-"""What no step can do: sending tensors, or their worst entries, exactly.
-
-This serves budgets near the lossless size, and data so regular that size jumps with the step.
-"""
+"""What no step can do: sending a tensor's worst entries exactly, to use the last of a size."""
 
 import numpy as np
 
+from ...format.builder import build_dense, build_entries
 from ...format.header import REPLACE, Header
-from ...tensors.dtypes import F64, UNSIGNED, widen
+from ...format.segment import read_segment
+from ...format.wire.fields import Cursor
+from ...format.wire.limits import DEFAULT_LIMITS
+from ...tensors.dtypes import F64, Array, widen
+from ...tensors.statistics import safe_unit
 from ..plan import NoRounding, Plan
 from ..prepared import Prepared
 from ..segments import cut
-from .coded import Coded
+from .coded import as_bytes, size_of, written
 
 
-def exactly(prepared: Prepared) -> Coded:
-    return Coded(prepared, prepared.exact(), 0.0)
+def _misses(plan: Plan, prepared: Prepared) -> Array:
+    """How far each entry decodes from what it should, in a unit that keeps squares finite."""
+    header, positions = plan.header, prepared.entries.positions
+    segments = [
+        read_segment(Cursor(memoryview(data), 0, DEFAULT_LIMITS), header)
+        for data in as_bytes(plan.segments, prepared)
+    ]
+    wanted = prepared.entries.values if prepared.base is None else prepared.source.dense()
+    if header.sparse:
+        places, values = build_entries(header, segments)
+        found = np.zeros(wanted.size, values.dtype)
+        found[places if positions is None else positions.searchsorted(places)] = values
+    else:
+        found = build_dense(header, segments, prepared.base, prepared.context.threads)
+    unit = safe_unit(prepared.entries.values)
+    with np.errstate(all="ignore"):
+        misses: Array = np.abs(widen(wanted).astype(F64) - widen(found)) / unit
+    if prepared.patched is not None:
+        misses[prepared.patched] = 0
+    return misses
 
 
-def might_fit_exactly(tensors: list[Prepared], allowance: int) -> bool:
-    """Whether lossless is worth a try. A sample's distinct values give a low guess of its size."""
-    size = 0.0
-    for prepared in sorted(tensors, key=lambda one: -one.entries.values.size):
-        values = prepared.entries.values
-        sample = values[:: values.size // 128 | 1].view(UNSIGNED[values.itemsize]).tolist()
-        if sample and size <= allowance:
-            distinct = len(set(sample)) / len(sample)
-            size += values.size * distinct * distinct * prepared.context.dtype.size / 4
-    return size <= allowance
+def error_of(plan: Plan, prepared: Prepared) -> float:
+    return float(np.square(_misses(plan, prepared)).sum())
 
 
-def topped_up(coded: Coded, unit: float, room: int) -> Coded:
+def topped_up(plan: Plan, prepared: Prepared, room: int) -> Plan:
     """The tensor with as many of its worst entries replaced as fit in `room` more bytes."""
-    prepared, context = coded.prepared, coded.prepared.context
-    wanted, decoded = (widen(x).astype(F64) / unit for x in coded.compared())
-    misses = np.abs(wanted - decoded)
+    context, old, misses = prepared.context, plan.header, _misses(plan, prepared)
     worst = np.flatnonzero(misses)
     if not worst.size:
-        return coded
-    exact = exactly(prepared)
-    if exact.size <= coded.size + room:
+        return plan
+    size, exact = size_of(plan, prepared), written(prepared.exact(), prepared)
+    if size_of(exact, prepared) <= size + room:
         return exact
     worst, elements = worst[np.argsort(-misses[worst], kind="stable")], prepared.elements()
-    old = coded.header
     header = Header(old.dtype, old.shape, (*old.kinds, REPLACE), old.sparse, old.based)
 
-    def with_worst(count: int) -> Coded:
+    def with_worst(count: int) -> Plan:
         places = np.sort(worst[:count])
         patch = prepared.entries.subset(places, elements[places])
-        layer = cut(len(old.kinds), patch, NoRounding(), context)
-        return Coded(prepared, Plan(header, [*coded.segments, *layer]), coded.error)
+        layer = as_bytes(cut(len(old.kinds), patch, NoRounding(), context), prepared)
+        return Plan(header, [*plan.segments, *layer])
 
-    best, fits, too_many = coded, 0, worst.size + 1
+    best, used, fits, too_many = plan, 0, 0, worst.size + 1
     count = min(max(room // (context.dtype.size + 1), 1), worst.size)
-    while fits < count < too_many and best.size < coded.size + 0.995 * room:
+    while fits < count < too_many and used < 0.995 * room:
         trial = with_worst(count)
-        if trial.size <= coded.size + room:
-            best, fits = trial, count
+        if (more := size_of(trial, prepared) - size) <= room:
+            best, used, fits = trial, more, count
         else:
             too_many = count
         count = min(2 * count, (fits + too_many) // 2)

@@ -4,37 +4,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...tensors.dtypes import Array
+from ...tensors.dtypes import F32, Array
 from ..plan import MethodState
-from .forecast import NOTCHES
 
-
-class PastForecast(NamedTuple):
-    """Sizes and errors as coding corrected them, for this `energy`, and reused `age` times."""
-
-    curves: Array
-    age: float
-    energy: float
-    flatness: float
+# A part's history: the logarithms of its true size and error over their forecasts, and for how many
+# messages it has had something to send and sent nothing.
+SIZE_BIAS, ERROR_BIAS, WAITED = range(HISTORY_FIELDS := 3)
 
 
 class WarmStart(NamedTuple):
-    """`basis` starts the next subspace iteration."""
+    """`basis` has each part's directions on its shorter side, to start the next search from.
+    `history` has a row for each part."""
 
     basis: Array | None = None
-    forecast: PastForecast | None = None
+    history: Array | None = None
 
     @classmethod
     def of(cls, state: MethodState | None) -> "WarmStart":
-        if state is None or isinstance(state, cls):
-            return state or cls()
-        arrays = state.to_arrays()
-        basis, past = arrays.get("basis"), [arrays.get(name) for name in PastForecast._fields]
-        usable = np.shape(arrays.get("curves", ())) == (2, NOTCHES.size)
-        usable = usable and all(isinstance(number, float) for number in past[1:])
-        forecast = PastForecast._make(past) if usable else None
-        return cls(basis if isinstance(basis, np.ndarray) else None, forecast)
+        if isinstance(state, cls):
+            return state
+        arrays = state.to_arrays() if state else {}
+        basis, history = arrays.get("basis"), arrays.get("history")
+        return cls(
+            basis.astype(F32).ravel() if isinstance(basis, np.ndarray) else None,
+            history if getattr(history, "shape", ())[1:] == (HISTORY_FIELDS,) else None,
+        )
 
     def to_arrays(self) -> dict[str, Any]:
-        basis = {} if self.basis is None else {"basis": self.basis}
-        return basis | (self.forecast._asdict() if self.forecast else {})
+        return {name: one for name, one in zip(self._fields, self, strict=True) if one is not None}
+
+
+def joined(bases: list[Array | None]) -> Array | None:
+    """The bases of a stack's matrices, with zeros for those that have none."""
+    if not (size := max([0 if one is None else one.size for one in bases])):
+        return None
+    return np.concatenate([np.zeros(size, F32) if one is None else one for one in bases])

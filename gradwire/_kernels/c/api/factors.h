@@ -1,27 +1,16 @@
-/* The dense algebra behind low-rank factors. Matrices are stored by rows. */
+/* Directions as `lowrank` blocks, for a batch of matrices. matrices.h says how one is laid out, and
+ * stream_table.h what `streams` and the classes hold. */
 
-/* A rough product scales each run of this many values along the inner side by itself. */
-enum { GW_MATMUL_RUN = 128 };
-enum { GW_MATMUL_SHORT_SIDE = 288 };
+/* Rounds the first `ranks` of each matrix's `found` directions at its step, and lowers `ranks` to
+ * the number that are not all zeros then. `codes` gets each left factor and then its right. */
+int64_t gw_round_factors(u64_in shapes, u64_in found, f32_in directions, f32_in strengths,
+                         u64_out ranks, f64_in steps, f32_in fitted, f32_out scales,
+                         u16_out weights, u16_out codes, u64_out streams, bytes_out row_classes,
+                         bytes_out column_classes, f32_out scratch);
 
-/* out = p q, where `inner` is the side that they share, and the shorter side of `out` is at most
- * MATMUL_SHORT_SIDE. A `rough` product is twice as fast, and good to about 10 bits. */
-int64_t gw_matmul(f32_in p, bool p_transposed, f32_in q, bool q_transposed, size_t inner,
-                  bool rough, f32_out out, bytes_out scratch);
+/* For matrices with no side longer than this. */
+size_t gw_round_factors_scratch(size_t longest);
 
-size_t gw_matmul_scratch(void);
-
-/* Jacobi's method: finds an orthonormal rotation R, and makes the Gram matrix G into R G R^T. What
- * is left off the diagonal costs little, so a correlation of 2% is left alone. */
-int64_t gw_diagonalize(f32_out gram, f32_out rotation);
-
-/* With the Gram matrix G = L L^T, out = L^-1. A row that adds nothing to those before it gets
- * zeros. */
-int64_t gw_orthonormalizer(f32_in gram, f32_out out, f64_out scratch);
-
-size_t gw_orthonormalizer_scratch(size_t rows);
-
-/* Zigzagged codes for each row times its multiplier, with `offset` added to a magnitude before it
- * is rounded down. `sums` gets each row's sum of code * scaled value, then each one's of code^2. */
-int64_t gw_factor_quantize(f32_in matrix, f64_in multipliers, double offset, u16_out codes,
-                           f64_out sums);
+/* out = onto + each matrix's block, as a decoder computes it. `onto` may be `out`. */
+int64_t gw_add_factors(u64_in shapes, u64_in ranks, f32_in scales, u16_in weights, u16_in codes,
+                       f32_in onto, f32_out out, u32_out scratch);

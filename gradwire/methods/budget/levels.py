@@ -1,0 +1,146 @@
+"""Coding a part as a few levels that fit its values, where no grid does.
+
+A grid has a level at zero and expects values to thin out away from it. Values that were quantized
+already, or that fill their range evenly, do better with levels of their own. Merging neighbouring
+levels, cheapest first, gives a chain of quantizers from the exact one down to the mean. Between two
+of them, the start of the part takes the finer and the rest the coarser.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._kernels import native
+from ...format.values import Block, TableBlock
+from ...tensors.dtypes import F64, U8, Array, widen
+from ..context import Context
+from ..entries import Entries
+from ..segments import cut
+from .coded import Coded, as_bytes, true_error
+from .parts import Part
+
+# Values fill their range evenly if the largest is within this many of their root mean squares.
+_EVEN = 2.2
+# In bytes: a table segment's fields with its stream's, and a level's entry in the entropy table.
+_SEGMENT_BYTES, _ENTRY_BYTES = 14, 1.2
+# Fewer values cannot pay for a table. The distinct ones are looked for in a sample of this many.
+LEVELS_FROM, _SAMPLE = 256, 1 << 14
+_TRIES = 4
+
+
+class Table(NamedTuple):
+    """For values that are codes already."""
+
+    table: Array
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        return TableBlock.single(self.table, values)
+
+
+class _Quantizer(NamedTuple):
+    """Each level takes the bins from its start on. Its bits and error are for all the values."""
+
+    starts: Array
+    bits: float
+    error: float
+
+
+def suits_levels(survey: Array, sizes: Array) -> Array:
+    """Which of these surveyed parts do. Mostly zeros are better listed."""
+    few = survey[:, native.DISTINCT] <= np.minimum(native.MOST_DISTINCT, sizes / 8)
+    even = survey[:, native.LARGEST] ** 2 * sizes < _EVEN**2 * survey[:, native.ENERGY]
+    even &= survey[:, native.MEAN] ** 2 * sizes < survey[:, native.ENERGY] * 0.9
+    return np.asarray(
+        (few | even) & (20 * survey[:, native.NONZEROS] > sizes) & (sizes >= LEVELS_FROM)
+    )
+
+
+class Levels:
+    """A part's chain of quantizers."""
+
+    def __init__(self, part: Part) -> None:
+        self._part, values = part, widen(part.values)
+        self._top, self._working = float(np.abs(values).max()), values.dtype
+        scaled = np.divide(values, self._top, dtype=F64)
+        distinct = np.unique(scaled[:: part.size // _SAMPLE | 1])
+        edges = (distinct[1:] + distinct[:-1]) / 2
+        if distinct.size > native.MOST_DISTINCT:
+            edges = np.linspace(scaled.min(), scaled.max(), native.MOST_DISTINCT + 1)[1:-1]
+        self._bins = edges.searchsorted(scaled).astype(U8)
+        self._counts, self._sums = np.bincount(self._bins) * 1.0, np.bincount(self._bins, scaled)
+        energy = float(np.square(scaled).sum())
+        self._chain = _chain(self._counts, self._sums, energy)
+        self._errors = np.array([one.error for one in self._chain]) / energy
+        self._code_bytes = np.array([one.bits for one in self._chain]) / 8
+        levels = np.array([one.starts.size for one in self._chain])
+        self._fixed_bytes = _SEGMENT_BYTES + (values.itemsize + _ENTRY_BYTES) * levels
+
+    def within(self, room: int, rival: float) -> Coded | None:
+        """In at most `room` bytes, unless that promises no less than the `rival` relative error."""
+        codes, errors, part = self._code_bytes, self._errors, self._part
+        sizes = codes + self._fixed_bytes
+        # For each pair of a finer and a coarser quantizer, the share of values that the finer
+        # takes.
+        spare = room - sizes - self._fixed_bytes[:, None] - _SEGMENT_BYTES
+        shares = np.triu((spare / np.maximum(codes[:, None] - codes, 1e-9)).clip(0, 1), 1)
+        mixed = errors + (errors[:, None] - errors) * shares
+        mixed[:, sizes > room + _SEGMENT_BYTES] = np.inf
+        for _ in range(_TRIES):
+            finer, coarser = divmod(int(mixed.argmin()), len(mixed))
+            if not mixed[finer, coarser] < rival:
+                break
+            split = int(shares[finer, coarser] * part.size)
+            for _ in range(_TRIES if split else 1):
+                segments = self._written(0, split, finer) + self._written(split, part.size, coarser)
+                if (found := Coded.of(part, ((), (), segments), 1.0)).size <= room:
+                    found.error = true_error(part, found)
+                    return found
+                each = (codes[finer] - codes[coarser]) / part.size
+                split = max(split - int((found.size - room + 2) / each), 0) if split else 0
+            mixed[:, coarser] = np.inf
+        return None
+
+    def _written(self, start: int, end: int, quantizer: int) -> list[bytes]:
+        part, starts = self._part, self._chain[quantizer].starts
+        means = np.add.reduceat(self._sums, starts) / np.add.reduceat(self._counts, starts)
+        codes = (starts.searchsorted(np.arange(self._counts.size), "right") - 1).astype(U8)
+        positions = None if part.positions is None else part.positions[start:end]
+        entries, context = Entries(codes[self._bins[start:end]], positions), part.prepared.context
+        table = Table((means * self._top).astype(self._working))
+        plans = cut(0, entries, table, context, 1 << 19, alone=False)
+        for plan in plans if positions is None else ():
+            plan.start += part.start + start
+        return as_bytes(plans, part.prepared)
+
+
+def _chain(counts: Array, sums: Array, energy: float) -> list[_Quantizer]:
+    """From every bin apart to all in one. Each step merges the two neighbours that add the least
+    error for the bits that they save."""
+    starts, total, chain = np.flatnonzero(counts), counts.sum(), []
+    starts[0] = 0
+    while True:
+        n, means = np.add.reduceat(counts, starts), np.add.reduceat(sums, starts)
+        means /= n
+        logs = n * np.log2(n)
+        bits = float(total * np.log2(total) - logs.sum())
+        chain.append(_Quantizer(starts, bits, max(energy - float(n @ means**2), 0)))
+        if starts.size == 1:
+            return chain
+        both = n[1:] + n[:-1]
+        saved = both * np.log2(both) - logs[1:] - logs[:-1] + 8 * (4 + _ENTRY_BYTES)
+        added = n[1:] * n[:-1] / both * np.diff(means) ** 2
+        starts = np.delete(starts, (added / saved).argmin() + 1)
+        if 1 < starts.size <= 8:
+            starts = _moved_to_midpoints(starts, counts, sums)
+
+
+def _moved_to_midpoints(starts: Array, counts: Array, sums: Array) -> Array:
+    """Lloyd's iteration, since merging alone leaves the last few levels uneven."""
+    centres = np.maximum.accumulate(np.where(counts, sums / np.maximum(counts, 1), -np.inf))
+    for _ in range(8):
+        means = np.add.reduceat(sums, starts) / np.add.reduceat(counts, starts)
+        moved = np.append(0, centres.searchsorted((means[1:] + means[:-1]) / 2))
+        if np.array_equal(moved, starts) or np.diff(moved).min() <= 0 or moved[-1] >= counts.size:
+            break
+        starts = moved
+    return starts
