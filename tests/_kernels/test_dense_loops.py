@@ -81,7 +81,7 @@ def test_lowrank_with_any_share_of_rows_that_are_not_zero(shape, dtype, live):
             assert out.tobytes() == expected.tobytes()
 
 
-@each("lanes", [4, 8, 16, 32, 64, 128])
+@each("lanes", [1, 4, 8, 16, 32, 64, 128])
 @each("tables", [1, 7, 17, 32])
 def test_rans_round_trips_at_every_resolution(tables, lanes):
     rng, rows, columns, floor = np.random.default_rng(lanes), 41, 331, 3
@@ -114,3 +114,22 @@ def test_lowrank_needs_a_finite_scale(scale):
     scratch = np.empty(native.lowrank_expand_scratch(1, 1), np.uint32)
     with pytest.raises(ValueError, match="lowrank_expand"):
         native.lowrank_expand(one, one, one, np.array([scale], F32), 0, NOTHING, out, scratch)
+
+
+@each("tables", [1, 2, 7, 20, 32])
+@each("heavy", [0, 0.01, 0.3])
+def test_rans_fits_each_table_to_its_own_mostly_zero_tokens(tables, heavy):
+    """Each table has 4096 tokens, so its frequencies are its counts, rounded to its resolution."""
+    rng, columns = np.random.default_rng(tables), 4096
+    symbols = rng.choice(np.uint8([0, 1, 2]), (tables, columns), p=[0.8, 0.15, 0.05])
+    symbols[::3] = np.where(rng.random(columns) < heavy, rng.integers(3, 8, columns), symbols[::3])
+    counts = np.stack([np.bincount(row, minlength=256) for row in symbols])
+    classes = np.arange(tables, dtype=np.uint8), np.zeros(columns, np.uint8)
+    for flat, (rows, across) in (symbols.ravel(), classes), (symbols.T.ravel(), classes[::-1]):
+        frequencies, resolutions = np.empty((tables, 256), np.uint16), np.empty(tables, np.uint8)
+        scratch = np.empty(native.rans_plan_scratch(tables), np.uint32)
+        room = np.empty_like(flat), frequencies, resolutions, scratch
+        native.rans_plan(flat, 3, True, rows, across, tables, 0, 0, *room)
+        assert np.array_equal(frequencies > 0, counts > 0)
+        slot = 4096 >> resolutions[:, None].astype(int)
+        assert (np.abs(frequencies * slot - counts) < 4 * slot).all()

@@ -13,6 +13,7 @@ typedef struct {
     uint32_t cells[MAX_TABLES * TOKENS];
     uint16_t *words;
     unsigned lanes, resolution;
+    bool few_words;
     simd_encoder_tables simd;
 } encoder;
 
@@ -60,14 +61,43 @@ INLINE void rounds_scalar(const unsigned lanes, encoder *e, const uint32_t *cell
     e->words = words;
 }
 
+/* One lane waits on its own state. Where words are rare, a branch can write them, and then each
+ * quotient follows from the one before by a single product. As a state is below freq << (32 -
+ * resolution), 64 bits hold its product with an inverse that is precise enough to be exact. */
+NOT_INLINE void rounds_of_few_words(encoder *e, const uint32_t *cells, size_t n) {
+    const unsigned resolution = e->resolution, spare = 32 - resolution, point = 32 + resolution;
+    /* The state is base + q * gap. */
+    uint64_t base = e->states[0], q = 0, gap = 0;
+    while (n--) {
+        const uint32_t freq = cells[n] & 0xFFFF;
+        const uint64_t inverse = (gw_inverses[freq] >> spare) + 1;
+        uint64_t x = base + q * gap, factor = gap * inverse;
+        /* Or compilers would factor the inverse out again. */
+        __asm__("" : "+r"(factor));
+        uint64_t product = base * inverse + q * factor;
+        if (!LIKELY(x >> spare < freq)) *--e->words = (uint16_t)x, x >>= 16, product = x * inverse;
+        base = x + (cells[n] >> 16), q = product >> point, gap = (1u << resolution) - freq;
+    }
+    e->states[0] = (uint32_t)(base + q * gap);
+}
+
 INLINE void rounds(encoder *e, const uint32_t *cells, size_t n) {
     const unsigned lanes = e->lanes;
     if (e->resolution >= VECTOR_RESOLUTION && simd_rounds(lanes, e, cells, n)) return;
-    if (lanes == 1) rounds_scalar(1, e, cells, n);
+    if (lanes == 1 && e->few_words) rounds_of_few_words(e, cells, n);
+    if (lanes == 1 && !e->few_words) rounds_scalar(1, e, cells, n);
     if (lanes == 2) rounds_scalar(2, e, cells, n);
     if (lanes == 4) rounds_scalar(4, e, cells, n);
     if (lanes == 8) rounds_scalar(8, e, cells, n);
     if (lanes > 8) rounds_scalar(lanes, e, cells, n);
+}
+
+/* The highest token that has a frequency. */
+static unsigned last_token(const uint16_t *freq) {
+    unsigned last = TOKENS - 1;
+    while (last >= 4 && !load(8, freq, last / 4)) last -= 4;
+    while (last && !freq[last]) last--;
+    return last;
 }
 
 /* At most one word for each token, and two for each state. */
@@ -91,14 +121,17 @@ int64_t gw_rans_encode(bytes_in tokens, items_in row_classes, items_in column_cl
         e.resolution = MAX(e.resolution, resolutions.data[table]);
     REQUIRE(e.resolution <= MAX_RESOLUTION);
     for (int table = 0; table < c.tables; table++) {
-        for (uint32_t t = 0, sum = 0; t < TOKENS; t++) {
-            uint32_t f = (uint32_t)freq[table * TOKENS + t]
-                         << (e.resolution - resolutions.data[table]);
-            /* A token that appeared after counting must not divide by zero. */
-            e.cells[table * TOKENS + t] = MIN(MAX(f, 1), 1u << MAX_RESOLUTION) | sum << 16;
+        const uint16_t *own = freq + table * TOKENS;
+        uint32_t *cells = e.cells + table * TOKENS, sum = 0;
+        /* A token that appeared after counting must not divide by zero. */
+        for (unsigned t = 0; t < TOKENS; t++) cells[t] = 1;
+        for (unsigned t = 0, last = last_token(own); t <= last; t++) {
+            const uint32_t f = (uint32_t)own[t] << (e.resolution - resolutions.data[table]);
+            cells[t] = MIN(MAX(f, 1), 1u << MAX_RESOLUTION) | sum << 16;
             sum += f;
         }
     }
+    e.few_words = 2 * (e.cells[(tables - 1) * TOKENS] & 0xFFFF) > 1u << e.resolution;
     simd_prepare(&e, freq, c.tables, tokens.data, n);
     for (size_t lane = 0; lane < lanes; lane++) e.states[lane] = STATE_FLOOR;
     for (size_t end = n; end;) {
@@ -123,10 +156,10 @@ int64_t gw_rans_encode(bytes_in tokens, items_in row_classes, items_in column_cl
     return e.words - out.data;
 }
 
-static bit_writer write_table(bit_writer w, const uint16_t *freq, unsigned resolution) {
-    unsigned first = 0, last = TOKENS - 1, previous = (1u << resolution) / 8;
+static bit_writer write_table(bit_writer w, const uint16_t *freq, unsigned last,
+                              unsigned resolution) {
+    unsigned first = 0, previous = (1u << resolution) / 8;
     while (first < last && !freq[first]) first++;
-    while (first < last && !freq[last]) last--;
     write_short(&w, resolution | first << 4 | last << 12, 20);
     for (unsigned t = first; t < last; previous = freq[t++]) {
         unsigned order = MAX(bitlen(previous), 1) - 1, zeros = bitlen((freq[t] >> order) + 1u) - 1;
@@ -167,8 +200,13 @@ int64_t gw_rans_side(items_in symbols, bytes_in tokens, size_t mantissa, size_t 
     REQUIRE(tokens.n == symbols.n && mantissa <= 7 && shift < 64);
     REQUIRE(frequencies.n == resolutions.n * TOKENS);
     bit_writer w = {.data = out.data, .size = out.n};
-    for (size_t table = 0; table < resolutions.n; table++)
-        w = write_table(w, frequencies.data + table * TOKENS, resolutions.data[table] & 15);
-    token_form form = {(unsigned)mantissa, (unsigned)shift};
-    return BY_SIZE(symbols.item, write_extra, symbols.data, tokens.data, symbols.n, form, w);
+    const token_form form = {(unsigned)mantissa, (unsigned)shift};
+    size_t with_extra = 0;
+    for (size_t table = 0; table < resolutions.n; table++) {
+        const uint16_t *freq = frequencies.data + table * TOKENS;
+        const unsigned last = last_token(freq);
+        w = write_table(w, freq, last, resolutions.data[table] & 15);
+        if (last >= first_with_extra(form)) with_extra = symbols.n;
+    }
+    return BY_SIZE(symbols.item, write_extra, symbols.data, tokens.data, with_extra, form, w);
 }

@@ -1,8 +1,6 @@
-/* The encoder's side of rANS before any coding: tokens, their counts, and tables fitted to them. */
-#include "rans.h"
+/* The encoder's side of rANS before any coding: tokens, and tables fitted to their counts. */
+#include "rans_counts.h"
 
-/* Equal neighbours would wait on each other's store, so four sets of counters take turns. */
-enum { SETS = 4, SET_PADDING = 16 };
 /* Past this many symbols a full table of bytes costs too little to be worth coarsening. */
 enum { LONG = 1 << 15 };
 /* The vector encoder needs this resolution, and a stream long enough for it can afford the table.
@@ -13,9 +11,6 @@ enum { VECTOR_RESOLUTION = 10, VECTOR_FROM = 1 << 13 };
 enum { TABLE_FIELDS = 20 };
 /* Up to this count, gw_log2 is exact but for rounding. */
 enum { EXACT_LOGARITHMS = 4096 };
-
-#define HOOKS rans_model.h
-#include "simd/hooks.h"
 
 INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width, token_form form,
                         uint8_t *restrict tokens) {
@@ -46,60 +41,6 @@ INLINE int64_t tokenize(int size, const void *symbols, size_t n, unsigned width,
         tokens[i] = (uint8_t)(v < 1 << m ? (uint32_t)v : (bits >> (23 - m)) - ((126 + m) << m));
     }
     return 0;
-}
-
-/* A cell is table << 8 | token. Lists those of `n` tokens, but may leave out zeros. */
-INLINE size_t list_cells(const uint8_t *tables, const uint8_t *tokens, size_t n, uint32_t *cells) {
-    size_t listed = 0, i = simd_list_cells(tables, tokens, n, cells, &listed);
-    for (; i < n; i++) cells[listed++] = (uint32_t)tables[i] << 8 | tokens[i];
-    return listed;
-}
-
-/* The classes say how many tokens each table has, and so how many zeros go with the others. */
-static void deduce_zeros(const contexts *c, size_t n, uint32_t *counts) {
-    uint32_t rows[256] = {0}, columns[256] = {0};
-    int last = 0;
-    for (size_t y = 0; y < n / c->columns; y++) rows[c->row_classes[y]]++;
-    for (size_t x = 0; x < c->columns; x++) columns[c->column_classes[x]]++;
-    for (int k = 0; k < 256; k++) last = MAX(last, columns[k] ? k : 0);
-    for (int table = 0; table < c->tables; table++) {
-        uint32_t others = 0, *own = counts + table * TOKENS;
-        for (int t = 1; t < TOKENS; t++) others += own[t];
-        own[0] = 0 - others;
-    }
-    for (int row = 0; row < 256; row++) {
-        for (int k = 0; rows[row] && k <= last; k++)
-            counts[MIN(MAX(row + k - c->floor, 0), c->tables - 1) * TOKENS] +=
-                rows[row] * columns[k];
-    }
-}
-
-/* `counts` has room for SETS sets of tables; the first set is the result. */
-static void count(const uint8_t *tokens, size_t n, unsigned width, contexts c, uint32_t *counts) {
-    /* The odd stride keeps the sets out of each other's cache sets. */
-    size_t size = (size_t)c.tables * TOKENS, stride = size + SET_PADDING;
-    /* Few tokens would not repay clearing and adding up the other sets. */
-    if (n < 2 * size) stride = 0;
-    memset(counts, 0, ((SETS - 1) * stride + size) * sizeof *counts);
-    uint32_t *sets[SETS] = {counts, counts + stride, counts + 2 * stride, counts + 3 * stride};
-    size_t i = c.tables == 1 ? simd_count(tokens, n, width, counts) : 0, left_out = 0;
-    for (; c.tables == 1 && i + 8 <= n; i += 8) {
-        UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][tokens[i + k]]++;
-    }
-    for (; c.tables == 1 && i < n; i++) counts[tokens[i]]++;
-    for (; i < n; i += CHUNK) {
-        uint8_t tables[CHUNK];
-        uint32_t cells[CHUNK];
-        pick_tables(&c, i, MIN(n - i, CHUNK), tables);
-        size_t listed = list_cells(tables, tokens + i, MIN(n - i, CHUNK), cells), j = 0;
-        for (; j + 8 <= listed; j += 8) {
-            UNROLL for (int k = 0; k < 8; k++) sets[k % SETS][cells[j + k]]++;
-        }
-        for (; j < listed; j++) counts[cells[j]]++;
-        left_out += MIN(n - i, CHUNK) - listed;
-    }
-    for (size_t k = 0; stride && k < size; k++) counts[k] += sets[1][k] + sets[2][k] + sets[3][k];
-    if (left_out) deduce_zeros(&c, n, counts);
 }
 
 /* Short runs, so that the sample touches few cache lines and no stride can align with a row. */

@@ -1,11 +1,29 @@
 /* The `rice` coder: a Golomb code with a power-of-two divisor and an escape. */
 #include "bit_string.h"
+#include "vectors.h"
 
 enum { ESCAPE = 24 };
+/* The lengths of this many codes add up to less than 2^16. */
+enum { SUMMED = 512 };
 
 INLINE uint64_t cost(int size, const void *symbols, size_t n, unsigned width, unsigned shift) {
     uint64_t bits = 0;
-    for (size_t i = 0; i < n; i++) {
+    size_t i = 0;
+    /* Compilers would widen each symbol to shift it, and so hold fewer in a vector. */
+    while (size <= 2 && shift < 16 && i + 8 <= n) {
+        typedef uint8_t u8x8 __attribute__((vector_size(8), aligned(1), may_alias));
+        const uint16_t plain = (uint16_t)(1 + shift), escaped = (uint16_t)(ESCAPE + width);
+        u16x8 sums = {0};
+        for (const size_t end = MIN(n, i + 8 * SUMMED); i + 8 <= end; i += 8) {
+            const void *at = (const uint8_t *)symbols + size * i;
+            const u16x8 eight =
+                size == 1 ? __builtin_convertvector(*(const u8x8 *)at, u16x8) : *(const u16x8 *)at;
+            const u16x8 zeros = eight >> (uint16_t)shift, fits = (u16x8)(zeros < ESCAPE);
+            sums += ((zeros + plain) & fits) | (escaped & ~fits);
+        }
+        for (int k = 0; k < 8; k++) bits += sums[k];
+    }
+    for (; i < n; i++) {
         uint64_t zeros = load(size, symbols, i) >> shift;
         bits += zeros < ESCAPE ? zeros + 1 + shift : ESCAPE + width;
     }
@@ -15,7 +33,11 @@ INLINE uint64_t cost(int size, const void *symbols, size_t n, unsigned width, un
 INLINE int64_t plan(int size, const void *symbols, size_t n, unsigned width, gw_rice_code *best) {
     /* The mean bit length follows the bulk of the symbols, where the mean would follow outliers. */
     size_t stride = n / 256 + 1, lengths = 0, taken = 0;
-    for (size_t i = 0; i < n; i += stride, taken++) lengths += bitlen(load(size, symbols, i));
+    for (size_t i = 0; i < n; i += stride, taken++) {
+        /* Zeros come at random, so a branch on them would often be missed. */
+        const uint64_t symbol = load(size, symbols, i);
+        lengths += bitlen(symbol | 1) - !symbol;
+    }
     unsigned guess = (unsigned)(lengths / taken);
     REQUIRE(guess <= width + 1);
     best->bits = UINT64_MAX;

@@ -74,6 +74,7 @@ INLINE size_t shuffle_cells(const unsigned groups, const encoder *e, const uint8
 
 INLINE size_t simd_look_up(const encoder *e, const uint8_t *tokens, const uint8_t *tables, size_t n,
                            uint32_t *restrict cells) {
+    if (e->simd.groups == 1) return shuffle_cells(1, e, tokens, tables, n, cells);
     if (e->simd.groups == 2) return shuffle_cells(2, e, tokens, tables, n, cells);
     return e->simd.groups ? shuffle_cells(e->simd.groups, e, tokens, tables, n, cells) : 0;
 }

@@ -1,4 +1,4 @@
-/* Hooks of rans_model.c. */
+/* Hooks of rans_counts.h. */
 
 /* Adds leading tokens, of symbols that are `width` bits wide, to `counts`. Gives how many. */
 INLINE size_t simd_count(const uint8_t *tokens, size_t n, unsigned width, uint32_t *counts) {
