@@ -189,6 +189,17 @@ def find_directions_scratch(
 ) -> int:
     """The size that `scratch` needs."""
 
+# api/eigen.h
+
+def eigenvectors(
+    matrix: NDArray[np.float32],
+    values: NDArray[np.float32],
+    vectors: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> int:
+    """`matrix` has `values.n` rows. `vectors` gets a unit eigenvector in each row, and `values`
+    their eigenvalues, in no order. `scratch` is as large as the matrix."""
+
 # api/factors.h
 
 def round_factors(
@@ -368,23 +379,17 @@ def lowrank_expand_scratch(rank: int, columns: int) -> int: ...
 
 # api/matmul.h
 
-MATMUL_RUN: int
 MATMUL_SHORT_SIDE: int
 
 def matmul(
     p: NDArray[np.float32],
-    p_transposed: bool,
     q: NDArray[np.float32],
     q_transposed: bool,
     inner: int,
-    rough: bool,
     out: NDArray[np.float32],
-    scratch: _Buffer,
 ) -> int:
-    """out = p q, where `inner` is the side that they share, and the shorter side of `out` is at
-    most MATMUL_SHORT_SIDE. A `rough` product is twice as fast, and good to about 10 bits."""
-
-def matmul_scratch() -> int: ...
+    """out = p q, where `inner` is the side that they share, and `p` has at most MATMUL_SHORT_SIDE
+    rows."""
 
 # api/packing.h
 
@@ -453,6 +458,25 @@ def seeded_split(
 ) -> int:
     """Draws k distinct positions below d, and counts those in each span of 2^order places. `counts`
     starts as zeros."""
+
+# api/power_step.h
+
+POWER_RUN: int
+POWER_NORM: int
+
+def power_step(
+    values: NDArray[np.float32],
+    columns: int,
+    turned: bool,
+    multiplier: float,
+    start: NDArray[np.float32],
+    longs: NDArray[np.float32],
+    back: NDArray[np.float32],
+    gram: NDArray[np.float32],
+    scratch: NDArray[np.float32],
+) -> int: ...
+def power_step_scratch(height: int, rank: int) -> int:
+    """The size that `scratch` needs, where A has `height` rows."""
 
 # api/rans.h
 

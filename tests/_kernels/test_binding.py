@@ -59,7 +59,7 @@ def test_item_sizes_follow_the_parameter_types():
     with pytest.raises(ValueError, match="`values` of energy cannot have items of 2 bytes"):
         native.energy(VALUES.astype(np.float16))
     with pytest.raises(ValueError, match="`p` of matmul cannot have items of 8 bytes"):
-        native.matmul(VALUES.astype(np.float64), False, VALUES, False, 3, False, NOTHING, NOTHING)
+        native.matmul(VALUES.astype(np.float64), VALUES, False, 3, NOTHING)
     with pytest.raises(ValueError, match="`symbols` of rice_plan cannot have items of 3 bytes"):
         native.rice_plan(np.zeros(4, "S3"), 8)
 
@@ -86,11 +86,13 @@ def test_an_output_must_be_writable():
 
 
 def test_a_scratch_size_is_the_least_that_its_kernel_takes():
-    out, scratch = np.empty(1, np.float32), np.empty(native.matmul_scratch(), np.uint8)
-    native.matmul(VALUES, False, VALUES, False, 3, False, out, scratch)
-    assert out == 25
-    with pytest.raises(ValueError, match="matmul do not fit together"):
-        native.matmul(VALUES, False, VALUES, False, 3, False, out, scratch[1:])
+    longs, back, gram = (np.empty(size, np.float32) for size in (3, 1, 1))
+    arguments = (VALUES, 3, False, 1000, np.ones(1, np.float32), longs, back, gram)
+    scratch = np.empty(native.power_step_scratch(1, 1), np.float32)
+    native.power_step(*arguments, scratch)
+    assert gram[0] == pytest.approx(25 * (1000 / native.POWER_NORM) ** 2, rel=1e-3)
+    with pytest.raises(ValueError, match="power_step do not fit together"):
+        native.power_step(*arguments, scratch[1:])
 
 
 @pytest.mark.parametrize("name", ROLES)

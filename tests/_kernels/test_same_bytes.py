@@ -93,26 +93,67 @@ def test_a_matrix_large_enough_to_be_cut_into_bands(shape):
     assert_all_agree(work)
 
 
-def product(p, q, rough):
-    stored = [(x, False) if x.flags.c_contiguous else (x.T, True) for x in (p, q)]
-    out, scratch = np.empty((len(p), q.shape[1]), F32), np.empty(native.matmul_scratch(), np.uint8)
-    native.matmul(*stored[0], *stored[1], len(q), rough, out, scratch)
-    return out
+def near(found, p, q, share):
+    """Whether `found` is p @ q, to a share of what the lengths of their lines allow."""
+    bound = share * np.outer(np.linalg.norm(p, axis=1), np.linalg.norm(q, axis=0))
+    return (abs(found - p.astype(F64) @ q) <= bound).all()
 
 
-@each("shape", [(1, 1, 1), (5, 129, 300), (300, 257, 7), (32, 128, 48), (50, 3, 49)])
-def test_a_rough_product_is_near_the_exact_one_whatever_the_scale_of_a_line(shape):
+@each("shape", [(1, 1, 1), (5, 129, 300), (288, 257, 7), (32, 128, 48), (50, 3, 49)])
+@each("turned", [False, True])
+def test_a_product_is_near_the_exact_one(shape, turned):
     height, inner, width = shape
-    p = normal((height, inner)) * np.logspace(-6, 6, height, dtype=F32)[:, None]
-    q = normal((inner, width), seed=1) * np.logspace(-6, 6, width, dtype=F32)
-    bound = 1e-3 * np.outer(np.linalg.norm(p, axis=1), np.linalg.norm(q, axis=0))
-    layouts = [
-        (f(p), g(q))
-        for f in (np.asarray, np.asfortranarray)
-        for g in (np.asarray, np.asfortranarray)
-    ]
-    assert all((abs(product(*pair, True) - p.astype(F64) @ q) <= bound).all() for pair in layouts)
-    assert_all_agree(lambda threads: [product(*pair, True) for pair in layouts])
+    p, q = normal((height, inner)), normal((inner, width), seed=1)
+
+    def work(threads):
+        out = np.empty((height, width), F32)
+        native.matmul(p, q.T.copy() if turned else q, turned, inner, out)
+        return [out]
+
+    assert near(*work(1), p, q, 1e-6)
+    assert_all_agree(work)
+
+
+@each("shape", [(1, 1, 1), (5, 129, 300), (37, 257, 130), (32, 128, 256), (60, 112, 49)])
+@each("turned", [False, True])
+@each("flat", [False, True])
+def test_the_products_of_a_power_step_whatever_the_scale_of_a_direction(shape, turned, flat):
+    """Flat lines bring the integer sums nearest to overflowing."""
+    rank, height, length = shape
+    start, wide = (normal(sides) * (not flat) + flat for sides in (shape[:2], shape[1:]))
+    start *= np.logspace(-4, 4, rank, dtype=F32)[:, None]
+    multiplier = native.POWER_NORM / (native.POWER_RUN**0.5 * float(abs(wide).max()))
+    stored = wide.T.copy() if turned else wide
+
+    def work(threads):
+        outs = [np.empty(sides, F32) for sides in ((length, rank), (rank, height), (rank, rank))]
+        scratch = np.full(native.power_step_scratch(height, rank), np.nan, F32)
+        native.power_step(stored, stored.shape[1], turned, multiplier, start, *outs, scratch)
+        return outs
+
+    (longs, back, gram), scaled = work(1), wide * (multiplier / native.POWER_NORM)
+    assert near(longs.T, start, scaled, 1e-3)
+    assert near(back, longs.T, scaled.T, 1e-3)
+    assert near(gram, longs.T, longs, 1e-3)
+    assert_all_agree(work)
+
+
+@each("size", [1, 2, 17, 64])
+@each("fall", [0, 1, 12])
+def test_eigenvectors_are_orthonormal_and_nearly_diagonalize(size, fall):
+    basis = np.linalg.qr(normal((size, size), F64))[0]
+    matrix = (basis * np.logspace(0, -fall, size) @ basis.T).astype(F32)
+
+    def work(threads):
+        values, vectors = np.empty(size, F32), np.empty_like(matrix)
+        native.eigenvectors(matrix, values, vectors, np.empty_like(matrix))
+        return [values, vectors]
+
+    values, vectors = work(1)
+    assert abs(vectors @ vectors.T - np.eye(size)).max() < 1e-5
+    bound = 0.02 * np.sqrt(abs(np.outer(values, values))) + 1e-6
+    assert (abs(vectors @ matrix @ vectors.T - np.diag(values)) < bound).all()
+    assert_all_agree(work)
 
 
 @each("tile", [16, 32, 64])

@@ -2,13 +2,14 @@
  *
  * The matrix is seen as wide: `short` rows of `long` values, whichever way it lies in memory. Rows
  * in the short space are multiplied through it to the long space, made orthonormal, and multiplied
- * back. A rotation that diagonalizes their Gram matrix then sorts them by strength.
+ * back, by `power_step`. A rotation that diagonalizes their Gram matrix then sorts them by
+ * strength.
  */
 #include "matrices.h"
 
-/* A cold start first iterates on this many runs of lines, which are an eighth of the matrix. */
-enum { RUNS = 8 };
-/* Directions weaker than this share of the strongest are mostly the rounding of rough products. */
+/* A cold start first iterates on one line in PART, but on at least so many for each direction. */
+enum { PART = 8, LINES_PER_DIRECTION = 4 };
+/* Directions weaker than this share of the strongest are mostly the rounding of the products. */
 static const float FAINTEST = 1e-3f;
 
 /* `height` rows of `width` values; if `turned`, stored by columns. */
@@ -22,77 +23,31 @@ INLINE matrix transposed(matrix m) { return (matrix){m.data, m.width, m.height, 
 INLINE matrix rows_at(float *data, size_t height, size_t width) {
     return (matrix){data, height, width, false};
 }
+#define ITEMS(type, m) ARRAY(type, (m).data, (m).height *(m).width)
 
-static matrix product(matrix p, matrix q, bool rough, float *out, bytes_out scratch) {
-    gw_matmul(ARRAY(f32_in, p.data, p.height * p.width), p.turned,
-              ARRAY(f32_in, q.data, q.height * q.width), q.turned, p.width, rough,
-              ARRAY(f32_out, out, p.height * q.width), scratch);
-    return rows_at(out, p.height, q.width);
-}
-
-/* A rough `rows` times `m`, which is read in the order in which it lies. */
-static matrix times(matrix rows, matrix m, float *out, bytes_out scratch) {
-    if (!m.turned) return product(rows, m, true, out, scratch);
-    return transposed(product(transposed(m), transposed(rows), true, out, scratch));
-}
-
-static void gram_of(matrix rows, float scale, float *out) {
-    const size_t n = rows.height, width = rows.width;
-    for (size_t y = 0; y < n; y++) {
-        for (size_t x = 0; x <= y; x++) {
-            const float sum = dot(rows.data + y * width, rows.data + x * width, width);
-            out[y * n + x] = out[x * n + y] = sum * scale * scale;
-        }
-    }
-}
-
-INLINE void rotate(float *restrict x, float *restrict y, size_t n, float cosine, float sine) {
-    for (size_t i = 0; i < n; i++) {
-        const float u = x[i], v = y[i];
-        x[i] = cosine * u - sine * v;
-        y[i] = sine * u + cosine * v;
-    }
-}
-
-/* Jacobi's method: finds an orthonormal rotation R, and makes the Gram matrix G into R G R^T. What
- * is left off the diagonal costs little, so a correlation of 2% is left alone. */
-static void diagonalize(float *g, float *r, size_t n) {
-    for (size_t i = 0; i < n * n; i++) r[i] = 0;
-    for (size_t i = 0; i < n; i++) r[i * n + i] = 1;
-    for (int sweep = 0, rotated = 1; rotated && sweep < 12; sweep++) {
-        rotated = 0;
-        for (size_t p = 0; p < n; p++) {
-            for (size_t q = p + 1; q < n; q++) {
-                const double off = g[p * n + q], first = g[p * n + p], second = g[q * n + q];
-                if (!(off * off > 4e-4 * fabs(first * second))) continue;
-                const double half = (second - first) / 2, root = sqrt(half * half + off * off);
-                const double tangent = off / (half < 0 ? half - root : half + root);
-                const double cosine = 1 / sqrt(1 + tangent * tangent);
-                rotate(g + p * n, g + q * n, n, (float)cosine, (float)(tangent * cosine));
-                rotate(r + p * n, r + q * n, n, (float)cosine, (float)(tangent * cosine));
-                g[p * n + p] = (float)(first - tangent * off);
-                g[q * n + q] = (float)(second + tangent * off);
-                g[p * n + q] = g[q * n + p] = 0;
-                for (size_t k = 0; k < n; k++)
-                    g[k * n + p] = g[p * n + k], g[k * n + q] = g[q * n + k];
-                rotated = 1;
-            }
-        }
-    }
+/* `p` is stored by rows. */
+static matrix product(matrix p, matrix q, float *out) {
+    const matrix result = rows_at(out, p.height, q.width);
+    gw_matmul(ITEMS(f32_in, p), ITEMS(f32_in, q), q.turned, p.width, ITEMS(f32_out, result));
+    return result;
 }
 
 typedef struct {
-    float *gram, *mixer, *rotation, *sorted; /* each a square of the rank */
+    matrix gram, mixer, rotation, sorted; /* each a square of the rank */
     double *elimination;
-    float *shorts[3], *longs, *lines;
-    bytes_out products;
+    matrix start, raw, back, longs; /* each a row for each direction */
+    float *lines; /* a copy of some, and their `places` */
+    loose64 *places;
+    const float *energies; /* of the columns of the wide matrix */
+    f32_out step;
+    float multiplier; /* which makes the matrix's values into integers */
 } workspace;
 
-/* What makes the rows orthonormal, as a rough product sees them: with their Gram matrix L L^T, it
- * is L^-1. A row that adds nothing to those before it gets zeros. */
-static matrix orthonormalizer(matrix m, const workspace *w) {
-    const size_t n = m.height;
-    const float *gram = product(m, transposed(m), true, w->gram, w->products).data;
+/* What makes rows orthonormal: with their Gram matrix L L^T, it is L^-1. A row that adds nothing to
+ * those before it gets zeros. */
+static matrix orthonormalizer(const workspace *w) {
+    const size_t n = w->gram.height;
+    const float *gram = w->gram.data;
     /* Elimination on [G | I]. Of row k, only n + 1 places from the diagonal on are still live. */
     double *rows = w->elimination;
     for (size_t y = 0; y < n; y++)
@@ -102,156 +57,195 @@ static matrix orthonormalizer(matrix m, const workspace *w) {
         const double *restrict row = rows + 2 * n * k, pivot = row[k];
         const bool usable = pivot > 1e-5 * gram[n * k + k] && pivot > 1e-36;
         const double scale = usable ? 1 / sqrt(pivot) : 0;
-        for (size_t x = 0; x < n; x++) w->mixer[n * k + x] = (float)(row[n + x] * scale);
+        for (size_t x = 0; x < n; x++) w->mixer.data[n * k + x] = (float)(row[n + x] * scale);
         for (size_t y = k + 1; usable && y < n; y++) {
             double *restrict other = rows + 2 * n * y, factor = row[y] * scale * scale;
             for (size_t x = k + 1; x <= n + k; x++) other[x] -= factor * row[x];
         }
     }
-    return rows_at(w->mixer, n, n);
+    return w->mixer;
 }
 
-/* From orthonormal rows in the long space back to the short. `longs` is left as it is, and the
- * mixer that makes it orthonormal stays in the workspace. */
-static matrix pull_back(matrix longs, matrix wide, const workspace *w) {
-    const matrix mixer = orthonormalizer(longs, w);
-    const matrix raw = times(longs, transposed(wide), w->shorts[1], w->products);
-    return product(mixer, raw, false, w->shorts[2], w->products);
+/* From `start` to `longs`, and from those, made orthonormal, to `back`. `longs` is left as it is,
+ * and `mixer` makes it orthonormal. Gives its energy. The matrix's unit is NORM / `multiplier`. */
+static float there_and_back(matrix wide, const workspace *w) {
+    gw_power_step(ITEMS(f32_in, wide), wide.turned ? wide.height : wide.width, wide.turned,
+                  w->multiplier, ITEMS(f32_in, w->start),
+                  ARRAY(f32_out, w->longs.data, w->longs.height * wide.width),
+                  ITEMS(f32_out, w->raw), ITEMS(f32_out, w->gram), w->step);
+    product(orthonormalizer(w), w->raw, w->back.data);
+    float energy = 0;
+    for (size_t k = 0; k < w->gram.height; k++) energy += w->gram.data[k * (w->gram.width + 1)];
+    return energy;
 }
 
-INLINE void scale_by(matrix m, float factor) {
-    for (size_t i = 0; i < m.height * m.width; i++) m.data[i] *= factor;
+static void start_from_back(const workspace *w) {
+    product(w->back, transposed(w->back), w->gram.data);
+    product(orthonormalizer(w), w->back, w->start.data);
 }
 
-/* Orthonormal rows, divided by `unit` so that their product with the matrix is near 1. */
-static matrix orthonormal(matrix shorts, float unit, const workspace *w) {
-    scale_by(shorts, 1 / unit);
-    const matrix mixer = orthonormalizer(shorts, w);
-    scale_by(mixer, 1 / unit);
-    return product(mixer, shorts, false, w->shorts[0], w->products);
-}
-
-/* out = factor * x + a fixed pattern of signs of this size, so that bytes repeat. */
-static void add_signs(const float *x, float factor, float size, size_t n, float *out) {
-    for (size_t i = 0; i < n; i++) {
+/* out = x + a fixed pattern of signs of this size, so that bytes repeat. */
+static void add_signs(const float *x, float size, matrix out) {
+    for (size_t i = 0; i < out.height * out.width; i++) {
         const float sign = float_of(bits_of(size) | (int32_t)(noise(0, (uint32_t)i) & 1u << 31));
-        out[i] = x ? factor * x[i] + sign : sign;
+        out.data[i] = x ? x[i] + sign : sign;
     }
 }
 
-INLINE size_t run_length(size_t length, size_t rank) {
-    return MAX(MAX(length / (RUNS * 8), MIN(length / RUNS, rank / 2)), 1);
+INLINE size_t part_width(size_t width, size_t rank) {
+    return MAX(width / PART, MIN(width, LINES_PER_DIRECTION * rank));
 }
 
-/* Rows in the short space that lean towards the strong directions. */
-static matrix cold_start(matrix wide, size_t rank, size_t passes, float unit, const workspace *w) {
-    const matrix signs = rows_at(w->shorts[0], rank, wide.height);
-    add_signs(NULL, 0, 1 / unit, rank * wide.height, signs.data);
-    if (passes > 2) return signs;
-    /* With only one whole iteration to come, one on a part of the matrix is well worth its time. */
-    const size_t run = run_length(wide.width, rank);
-    const matrix part = {w->lines, wide.height, RUNS * run, wide.turned};
-    for (size_t k = 0; k < RUNS; k++) {
-        const size_t from = k * (wide.width / RUNS);
-        if (wide.turned) {
-            memcpy(part.data + k * run * wide.height, wide.data + from * wide.height,
-                   run * wide.height * sizeof(float));
-        }
-        for (size_t y = 0; !wide.turned && y < wide.height; y++) {
-            memcpy(part.data + y * part.width + k * run, wide.data + y * wide.width + from,
-                   run * sizeof(float));
-        }
+/* The places of the `count` largest of `n` energies, in order. Those within a few percent tie. */
+static void choose_largest(const float *energies, size_t n, size_t count, loose64 *places) {
+    enum { LEAST_BIT = 1 << 18 };
+    int32_t border = 0;
+    size_t above = 0;
+    for (int32_t bit = 1 << 30; bit >= LEAST_BIT; bit /= 2) {
+        size_t reach = 0;
+        for (size_t i = 0; i < n; i++) reach += bits_of(energies[i]) >= (border | bit);
+        if (reach >= count) border |= bit;
+        if (reach < count) above = reach;
     }
-    const matrix found = pull_back(times(signs, part, w->longs, w->products), part, w);
+    size_t taken = 0, ties = count - above;
+    for (size_t i = 0; i < n && taken < count; i++) {
+        const int32_t level = bits_of(energies[i]) & -LEAST_BIT;
+        if (level > border || (level == border && ties && ties--)) places[taken++] = i;
+    }
+    while (taken < count) places[taken++] = 0;
+}
+
+/* The columns of `wide` that have the most energy. */
+static matrix strongest_part(matrix wide, const workspace *w) {
+    const size_t count = part_width(wide.width, w->start.height), h = wide.height;
+    const loose64 *places = w->places;
+    float *out = w->lines;
+    choose_largest(w->energies, wide.width, count, w->places);
+    for (size_t x = 0; wide.turned && x < count; x++)
+        memcpy(out + x * h, wide.data + places[x] * h, h * sizeof *out);
+    for (size_t y = 0; !wide.turned && y < h; y++)
+        for (size_t x = 0; x < count; x++)
+            out[y * count + x] = wide.data[y * wide.width + places[x]];
+    return (matrix){out, h, count, wide.turned};
+}
+
+/* Makes `start` lean towards the strong directions. */
+static void cold_start(matrix wide, size_t passes, const workspace *w) {
+    add_signs(NULL, 1, w->start);
+    if (passes > 2) return;
+    /* With only one whole iteration to come, one on a part of the matrix is well worth its time,
+     * and so is a second if the part is small. */
+    const matrix part = strongest_part(wide, w);
+    there_and_back(part, w);
+    if (part.width <= wide.width / 4) start_from_back(w), there_and_back(part, w);
     /* The signs stay in, faintly, for what that part of the matrix does not show. */
-    const size_t n = rank * wide.height;
-    add_signs(found.data, 1, largest_of(found.data, n) * 1e-3f + unit * 1e-9f, n, found.data);
-    return orthonormal(found, unit, w);
+    const float largest = largest_of(w->back.data, w->back.height * w->back.width);
+    add_signs(w->back.data, largest * 1e-3f + 1e-9f, w->back);
+    start_from_back(w);
 }
 
-/* The first product, from an earlier basis. It has no rows if that sees next to nothing. */
-static matrix warm_start(matrix wide, size_t rank, const float *basis, float unit, double energy,
-                         const workspace *w) {
-    const matrix start = rows_at(w->shorts[0], rank, wide.height);
+/* The first iteration, from an earlier basis. False if that sees next to nothing of `energy`. */
+static bool warm_start(matrix wide, const float *basis, double energy, const workspace *w) {
     /* Some of the signs are added, or lines that were empty last time would not be seen at all. */
-    const float faint = 0.01f / sqrtf((float)wide.height);
-    add_signs(basis, 1 / unit, faint / unit, rank * wide.height, start.data);
-    const matrix longs = times(start, wide, w->longs, w->products);
+    add_signs(basis, 0.01f / sqrtf((float)wide.height), w->start);
+    /* A restored basis may hold anything. */
+    if (!(largest_of(w->start.data, w->start.height * wide.height) < 1e3f)) return false;
     /* A random basis would see rank / height of the energy. */
-    const double seen = (double)dot(longs.data, longs.data, rank * wide.width) * unit * unit;
-    const bool sees = seen > 0.02 * energy * (double)rank / (double)wide.height && seen < 1e300;
-    return sees ? longs : (matrix){0};
+    return there_and_back(wide, w) > 0.02 * energy * (double)w->start.height / (double)wide.height;
 }
 
-/* Diagonalizes the Gram matrix of `n` rows, and leaves the rotation's strongest `rank` rows in
- * `sorted`, with zeros for those that are too faint. */
-static matrix strongest(size_t n, size_t rank, float unit, float *strengths, const workspace *w) {
-    diagonalize(w->gram, w->rotation, n);
+/* The strongest `rank` eigenvectors of `gram`, with zeros for those that are too faint. */
+static matrix strongest(size_t rank, float *strengths, const workspace *w) {
+    const size_t n = w->gram.height;
+    float squares[GW_MATMUL_SHORT_SIDE];
+    gw_eigenvectors(ITEMS(f32_in, w->gram), ARRAY(f32_out, squares, n), ITEMS(f32_out, w->rotation),
+                    ITEMS(f32_out, w->sorted));
     for (size_t k = 0; k < rank; k++) {
         size_t best = 0;
-        for (size_t i = 1; i < n; i++)
-            best = w->gram[i * n + i] > w->gram[best * n + best] ? i : best;
-        const float strength = sqrtf(within(w->gram[best * n + best], 0, 1e30f)) * unit;
+        for (size_t i = 1; i < n; i++) best = squares[i] > squares[best] ? i : best;
+        const float strength = sqrtf(within(squares[best], 0, 1e38f));
         strengths[k] = !k || strength > strengths[0] * FAINTEST ? strength : 0;
-        w->gram[best * n + best] = -1;
+        squares[best] = -INFINITY;
         for (size_t i = 0; i < n; i++)
-            w->sorted[k * n + i] = strengths[k] ? w->rotation[best * n + i] : 0;
+            w->sorted.data[k * n + i] = strengths[k] ? w->rotation.data[best * n + i] : 0;
     }
-    return rows_at(w->sorted, rank, n);
+    return rows_at(w->sorted.data, rank, n);
 }
 
-INLINE void divide_rows(matrix m, const float *strengths) {
-    for (size_t k = 0; k < m.height; k++)
-        scale_by(rows_at(m.data + k * m.width, 1, m.width), strengths[k] ? 1 / strengths[k] : 0);
+static matrix divide_rows(matrix m, const float *strengths) {
+    for (size_t k = 0; k < m.height; k++) {
+        const float factor = strengths[k] ? 1 / strengths[k] : 0;
+        for (size_t x = 0; x < m.width; x++) m.data[k * m.width + x] *= factor;
+    }
+    return m;
 }
 
-static void find_thin(matrix wide, size_t rank, float unit, float *shorts, float *longs,
-                      float *strengths, const workspace *w) {
+static void find_thin(matrix wide, size_t rank, float *shorts, float *longs, float *strengths,
+                      const workspace *w) {
     if (wide.turned) {
         transpose(wide.data, (shape){wide.width, wide.height, 0}, w->lines);
         wide = rows_at(w->lines, wide.height, wide.width);
     }
-    gram_of(wide, 1 / unit, w->gram);
-    const matrix rotation = strongest(wide.height, rank, unit, strengths, w);
+    /* Rows this few and long would leave most of a product's panel idle. */
+    for (size_t y = 0, n = wide.height; y < n; y++) {
+        for (size_t x = 0; x <= y; x++)
+            w->gram.data[y * n + x] = w->gram.data[x * n + y] =
+                dot(wide.data + y * wide.width, wide.data + x * wide.width, wide.width);
+    }
+    const matrix rotation = strongest(rank, strengths, w);
     memcpy(shorts, rotation.data, rank * wide.height * sizeof *shorts);
-    divide_rows(rotation, strengths);
-    product(rotation, wide, false, longs, w->products);
+    product(divide_rows(rotation, strengths), wide, longs);
 }
 
-static void iterate(matrix wide, matrix found, size_t passes, float unit, float *shorts,
+/* As large as `power_step` allows. */
+static float multiplier_for(const double *surveyed) {
+    const double top = within((float)surveyed[GW_LARGEST], 0x1p-100f, 0x1p100f);
+    const double norm = sqrt(MIN(surveyed[GW_ENERGY], GW_POWER_RUN * top * top));
+    return (float)(GW_POWER_NORM / MAX(norm, 2 * top));
+}
+
+static void iterate(matrix wide, const float *basis, double energy, size_t passes, float *shorts,
                     float *longs, float *strengths, const workspace *w) {
-    const size_t rank = found.height;
-    matrix back = pull_back(found, wide, w);
-    for (size_t done = 2; done < passes; done += 2) {
-        found = times(orthonormal(back, unit, w), wide, w->longs, w->products);
-        back = pull_back(found, wide, w);
+    const size_t rank = w->start.height;
+    const float unit = GW_POWER_NORM / w->multiplier;
+    if (!basis || !warm_start(wide, basis, energy / unit / unit, w)) {
+        cold_start(wide, passes, w);
+        there_and_back(wide, w);
     }
-    gram_of(back, 1 / unit, w->gram);
-    const matrix rotation = strongest(rank, rank, unit, strengths, w);
-    const matrix both =
-        product(rotation, rows_at(w->mixer, rank, rank), false, w->gram, w->products);
-    product(both, found, false, longs, w->products);
-    divide_rows(rotation, strengths);
-    product(rotation, back, false, shorts, w->products);
+    for (size_t done = 2; done < passes; done += 2) {
+        start_from_back(w);
+        there_and_back(wide, w);
+    }
+    product(w->back, transposed(w->back), w->gram.data);
+    const matrix rotation = strongest(rank, strengths, w);
+    product(product(rotation, w->mixer, w->gram.data), w->longs, longs);
+    product(divide_rows(rotation, strengths), w->back, shorts);
+    for (size_t k = 0; k < rank; k++) strengths[k] *= unit;
+}
+
+/* Takes whole cache lines from `*at`. */
+static matrix claim(uintptr_t *at, size_t height, size_t width) {
+    const matrix m = rows_at((float *)*at, height, width);
+    *at += (height * width * sizeof(float) + 63) / 64 * 64;
+    return m;
 }
 
 /* Lays the workspace out from `start`, and gives how many floats it takes. */
 static size_t lay_out(shape s, size_t rank, float *start, workspace *w) {
     const size_t height = MIN(s.rows, s.columns), width = MAX(s.rows, s.columns);
     const bool thin = height <= GW_THIN;
-    const size_t square = thin ? height * height : rank * rank;
-    size_t at = 0;
-#define CLAIM(count)                                                                               \
-    (at += ((count) + 15) / 16 * 16, (float *)start_at(at - ((count) + 15) / 16 * 16))
-#define start_at(offset) (((uintptr_t)start + 63) / 64 * 64 + (offset) * sizeof(float))
-    w->gram = CLAIM(square), w->mixer = CLAIM(square);
-    w->rotation = CLAIM(square), w->sorted = CLAIM(square);
-    w->elimination = (double *)CLAIM(4 * square);
-    for (int k = 0; k < 3; k++) w->shorts[k] = CLAIM(rank * height);
-    w->longs = CLAIM(thin ? 0 : rank * width);
-    w->lines = CLAIM(thin ? s.size : RUNS * run_length(width, rank) * height);
-    w->products = (bytes_out){(uint8_t *)CLAIM(gw_matmul_scratch() / 4), gw_matmul_scratch(), 1};
-    return at + 16;
+    const size_t n = thin ? height : rank, step = thin ? 0 : gw_power_step_scratch(height, rank);
+    const uintptr_t first = ((uintptr_t)start + 63) / 64 * 64;
+    uintptr_t at = first;
+    w->gram = claim(&at, n, n), w->mixer = claim(&at, n, n);
+    w->rotation = claim(&at, n, n), w->sorted = claim(&at, n, n);
+    w->elimination = (double *)claim(&at, n, 4 * n).data;
+    w->start = claim(&at, rank, height), w->raw = claim(&at, rank, height);
+    w->back = claim(&at, rank, height), w->longs = transposed(claim(&at, width, thin ? 0 : rank));
+    w->step = ARRAY(f32_out, claim(&at, 1, step).data, step);
+    w->lines = claim(&at, height, thin ? width : part_width(width, rank)).data;
+    w->places = (loose64 *)claim(&at, thin ? 0 : 2, part_width(width, rank)).data;
+    return (at - first + 64) / sizeof(float);
 }
 
 int64_t gw_find_directions_scratch(u64_in shapes, u64_in ranks) {
@@ -264,15 +258,16 @@ int64_t gw_find_directions_scratch(u64_in shapes, u64_in ranks) {
     return (int64_t)most;
 }
 
-int64_t gw_find_directions(f32_in values, u64_in shapes, f64_in survey, u64_in ranks, size_t passes,
-                           bytes_in warm, f32_in bases, f32_out directions, f32_out strengths,
-                           f32_out scratch) {
+int64_t gw_find_directions(f32_in values, u64_in shapes, f64_in survey, f32_in energies,
+                           u64_in ranks, size_t passes, bytes_in warm, f32_in bases,
+                           f32_out directions, f32_out strengths, f32_out scratch) {
     while (shapes.n) {
         const shape s = TAKE_SHAPE(shapes);
         const bool turned = s.rows > s.columns;
         const matrix wide = {(float *)TAKE(values, s.size), MIN(s.rows, s.columns),
                              MAX(s.rows, s.columns), turned};
         const double *surveyed = TAKE(survey, GW_SURVEY_FIELDS);
+        const float *of_lines = TAKE(energies, s.rows + s.columns);
         const size_t rank = *TAKE(ranks, 1);
         REQUIRE(rank <= MIN(wide.height, (size_t)GW_MATMUL_SHORT_SIDE));
         const float *basis = *TAKE(warm, 1) ? TAKE(bases, rank * wide.height) : NULL;
@@ -282,16 +277,13 @@ int64_t gw_find_directions(f32_in values, u64_in shapes, f64_in survey, u64_in r
         if (!rank) continue;
         workspace w;
         REQUIRE(lay_out(s, rank, scratch.data, &w) <= scratch.n);
-        const float unit = unit_above((float)surveyed[GW_LARGEST]);
+        w.energies = of_lines + (turned ? 0 : s.rows);
+        w.multiplier = multiplier_for(surveyed);
         if (wide.height <= GW_THIN) {
-            find_thin(wide, rank, unit, shorts, longs, own, &w);
-            continue;
+            find_thin(wide, rank, shorts, longs, own, &w);
+        } else {
+            iterate(wide, basis, surveyed[GW_ENERGY], passes, shorts, longs, own, &w);
         }
-        matrix found = {0};
-        if (basis) found = warm_start(wide, rank, basis, unit, surveyed[GW_ENERGY], &w);
-        if (!found.height)
-            found = times(cold_start(wide, rank, passes, unit, &w), wide, w.longs, w.products);
-        iterate(wide, found, passes, unit, shorts, longs, own, &w);
     }
     return 0;
 }

@@ -110,8 +110,8 @@ class Matrices:
         self.ranks = np.array(ranks, I64)
         self.directions, self.strengths = np.empty(size, F32), np.empty(sum(ranks), F32)
         native.find_directions(
-            *(self.values(), self.shapes, self.survey, self.ranks, passes, warm, start),
-            *(self.directions, self.strengths),
+            *(self.values(), self.shapes, self.survey, self.energies, self.ranks, passes),
+            *(warm, start, self.directions, self.strengths),
             np.empty(native.find_directions_scratch(self.shapes, self.ranks), F32),
         )
 
