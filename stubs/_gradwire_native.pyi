@@ -170,6 +170,7 @@ def find_directions(
     values: NDArray[np.float32],
     shapes: NDArray[np.uint64 | np.int64],
     survey: NDArray[np.float64],
+    energies: NDArray[np.float32],
     ranks: NDArray[np.uint64 | np.int64],
     passes: int,
     warm: _Buffer,
@@ -181,7 +182,8 @@ def find_directions(
     """Finds up to `ranks` directions of each, in this many `passes` over it: matrix ~ left^T *
     diag(strengths) * right. `directions` gets each left and then its right, with unit rows.
     Strengths fall, and are zero for directions that were not found. Where `warm` is set, `bases`
-    has as many rows in the space of the shorter side to start from."""
+    has as many rows in the space of the shorter side to start from. `survey` and `energies` are
+    those of the kernel `survey`."""
 
 def find_directions_scratch(
     shapes: NDArray[np.uint64 | np.int64],
