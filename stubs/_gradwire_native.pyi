@@ -250,9 +250,19 @@ def narrow(values: NDArray[np.float32], dtype_id: int, out: _Buffer) -> int:
 
 POINTS: int
 UNIT_POINT: int
+USED: int
+HAS_OFFSET: int
+FRAMING: int
+EXTRA_BYTES: int
+ENERGY_SHARE: int
+ENTRY_SPREAD: int
+TRELLIS_STEP: int
+LOG_UNIT: int
+TERMS: int
 MATRIX: int
 RANK: int
 WITH_GRID: int
+STEP_UNIT: int
 LEAST_FACTOR_STEP: int
 CURVE_FIELDS: int
 
@@ -261,21 +271,18 @@ def forecast(
     shapes: NDArray[np.uint64 | np.int64],
     survey: NDArray[np.float64],
     energies: NDArray[np.float32],
-    spreads: NDArray[np.float64],
-    framing: NDArray[np.float64],
+    terms: NDArray[np.float64],
     found: NDArray[np.uint64 | np.int64],
     directions: NDArray[np.float32],
     strengths: NDArray[np.float32],
-    trellis: _Buffer,
     fitted: NDArray[np.float32],
     curves: NDArray[np.float64],
     sizes: NDArray[np.float32],
-    errors: NDArray[np.float32],
+    odds: NDArray[np.float32],
     scratch: NDArray[np.float32],
 ) -> int:
-    """`spreads` are as `SPREAD` in a grid's settings. A segment costs `framing` bytes and its own;
-    a matrix for which that is negative is skipped. `errors` are relative to the matrix's energy.
-    Gives how many curves it made."""
+    """`sizes` get logarithms of bytes, and `odds` those of relative errors' odds. Gives how many
+    curves it made."""
 
 def forecast_bound(rank: int) -> int:
     """The most curves that a matrix with this many directions gets."""
@@ -964,3 +971,30 @@ def hadamard(values: NDArray[np.float32 | np.float64], order: int) -> int:
 
 def flip_signs(values: NDArray[np.float32 | np.float64], seed: int) -> None:
     """Negates the values that the seed picks."""
+
+# api/ways.h
+
+BY_PRICE: int
+WITHIN_ERROR: int
+WITHIN_SIZE: int
+
+class WayTotals(NamedTuple):
+    size: float
+    error: float
+
+def pick_ways(
+    sizes: NDArray[np.float32],
+    odds: NDArray[np.float32],
+    shifts: NDArray[np.float64],
+    ways: NDArray[np.uint64 | np.int64],
+    rule: int,
+    setting: float,
+    offsets: NDArray[np.float64],
+    weights: NDArray[np.float64],
+    chosen: NDArray[np.uint64 | np.int64],
+    picked: NDArray[np.float64],
+) -> WayTotals:
+    """`shifts` has each curve's origin, then each one's size bias, then each one's error bias.
+    `ways` has a row of curves for each part, and `weights` each part's factor for size, then each
+    one's for error. `picked` gets each part's point, then each one's weighted size, then each one's
+    error."""

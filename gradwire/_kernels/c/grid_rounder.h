@@ -6,9 +6,8 @@
 #include "stream_table.h"
 
 enum { CENTROIDS = 3 };
-/* Of a matrix this large, only one window in so many is measured. An odd stride does not line up
- * with the rows. */
-enum { SAMPLED_FROM = 1 << 16, SAMPLE_STRIDE = 7 };
+/* About this many values of a large matrix are measured. */
+enum { MEASURED = 1 << 16 };
 /* A trellis needs a few moves in each of its lanes to gain anything. On entries it sends a position
  * for every one, which pays only where few would round to zero. */
 enum { TRELLIS_FROM_VALUES = 64, ENTRIES_TRELLIS_FROM_BITS = 5 };
@@ -54,7 +53,7 @@ static int64_t set_up(grid *g, const double *settings, f32_in fitted, stream_tab
     /* An entry must also pay for its position. */
     const float dead_zone = sqrtf(0.25f + c.slope * within(log2_of(spread), 0, 16)) / share;
     g->rounding =
-        (rounding){1 / g->step, within(trellis ? c.trellis_cap : c.plain_cap, 0, 2),
+        (rounding){1 / g->step, within(trellis ? c.trellis_cap : c.plain_cap, 0.1f, 2),
                    g->entries ? dead_zone : 0, trellis, !(g->largest < g->step * NARROW_LEVELS)};
     g->z = g->step * price, g->mean_scale = total_of(g->scales, s.rows) / (float)s.rows;
     const size_t length = g->contexts.by_columns ? s.columns : WINDOW;
@@ -135,7 +134,8 @@ NOT_INLINE size_t round_rows(const grid *g, const uint32_t *order, window *w, it
             BY_CODE_SIZE(codes.item, put_levels, w, n, r.wide, out);
         }
         nonzeros += (size_t)BY_CODE_SIZE(codes.item, count_nonzero, out, n);
-        if (!order && codes.n >= SAMPLED_FROM && from / WINDOW % SAMPLE_STRIDE) continue;
+        /* An odd stride does not line up with the rows. */
+        if (from / WINDOW % (codes.n / MEASURED | 1)) continue;
         if (r.trellis) {
             BY_CODE_SIZE(codes.item, measure, w, out, n, true, sums);
         } else {

@@ -43,9 +43,9 @@ INLINE void fill_dither(window *w, size_t n) {
 }
 
 INLINE float weight_of(float t, float z, float cap, bool trellis) {
-    /* Subtracting the bits from a constant gives a reciprocal to within an eighth. */
-    const float most = cap * float_of(0x7EF311C7 - MAX(bits_of(trellis ? t : t * t), bits_of(1)));
-    z = float_of(MIN(bits_of(z), bits_of(most)));
+    /* Subtracting the bits of a float divides by it, to within an eighth. */
+    const int32_t most = bits_of(cap) + bits_of(1) - 0x60000 - bits_of(trellis ? t : t * t);
+    z = float_of(MIN(MIN(bits_of(z), bits_of(cap)), most));
     return 1 + z * z;
 }
 
@@ -55,16 +55,12 @@ typedef struct {
     bool trellis, wide;
 } rounding;
 
-INLINE float magnitude_in_steps(float value) {
-    return float_of(MIN(bits_of(value) & INT32_MAX, bits_of(0x1p23f)));
-}
-
 /* A piece of a row, which goes in the window from `at` on. z is `row_z` * `column_z`. */
 INLINE int64_t round_alone(int size, window *restrict w, size_t at, const float *restrict x,
                            size_t n, float row_z, const float *restrict column_z, rounding r,
                            void *restrict codes) {
     for (size_t i = 0; i < n; i++) {
-        const float value = x[i] * r.inverse, t = magnitude_in_steps(value);
+        const float value = x[i] * r.inverse, t = fabsf(value);
         const float dither = w->dither[at + i],
                     target = t / weight_of(t, row_z * column_z[i], r.cap, false);
         const int32_t level = (int32_t)(target + dither) & -(t + dither > r.dead_zone + 0.5f);
@@ -77,7 +73,7 @@ INLINE int64_t round_alone(int size, window *restrict w, size_t at, const float 
 INLINE void take_targets(bool wide, window *restrict w, size_t at, const float *restrict x,
                          size_t n, float row_z, const float *restrict column_z, rounding r) {
     for (size_t i = 0; i < n; i++) {
-        const float value = x[i] * r.inverse, t = magnitude_in_steps(value);
+        const float value = x[i] * r.inverse, t = fabsf(value);
         const float weight = weight_of(t, row_z * column_z[i], r.cap, true);
         const int32_t target = (int32_t)(t / weight * STEP + w->dither[at + i]);
         /* From level 4 on the choices repeat every four levels. */
@@ -85,7 +81,7 @@ INLINE void take_targets(bool wide, window *restrict w, size_t at, const float *
         if (wide) w->bases[at + i] = (target - rest) >> STEP_BITS;
         w->values[at + i] = value;
         w->targets[at + i] = (int16_t)rest;
-        w->weights[at + i] = (int16_t)((int32_t)(weight * UNIT_WEIGHT) ^ (bits_of(value) >> 31));
+        w->weights[at + i] = (int16_t)(int32_t)copysignf(weight * UNIT_WEIGHT, value);
     }
 }
 
@@ -104,7 +100,7 @@ INLINE int16_t branch_cost(int16_t distance, int16_t weight) {
 INLINE void price_branches(const int16_t *restrict targets, const int16_t *restrict weights,
                            int16_t branches[restrict 2][2][BLOCK]) {
     for (size_t i = 0; i < BLOCK; i++) {
-        const int16_t t = targets[i], sign = weights[i] >> 15, weight = weights[i] ^ sign;
+        const int16_t t = targets[i], sign = weights[i] >> 15, weight = abs16(weights[i]);
         UNROLL for (int odd = 0; odd < 2; odd++) {
             const int16_t shifted = (int16_t)(t + 2 * STEP + ((odd ? ~sign : sign) & STEP));
             const int16_t off = abs16((int16_t)((shifted & (4 * STEP - 1)) - 2 * STEP));

@@ -10,13 +10,14 @@ held while the setting moves on, and what is then still left goes where it does 
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...tensors.dtypes import Array
-from .curves import Curves, errors_of, log_odds, log_sizes
+from ..._kernels import native
+from ...tensors.dtypes import I64, Array
+from .curves import Curves, log_odds, log_sizes
 
 # A total this near the allowance is not improved on.
 _CLOSE = 0.998
@@ -63,13 +64,15 @@ class Goal(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """For each part its curve and point, and what it spends and loses there."""
+    """For each part its curve and point, and what it spends and loses there; and the totals."""
 
     setting: float
     ways: Array
     points: Array
     spent: Array
     lost: Array
+    total_spent: float
+    total_lost: float
 
 
 def allocate(
@@ -78,110 +81,69 @@ def allocate(
     """If nothing meets the allowance, it gives what comes nearest. `near` is a guess of the
     setting."""
     allocator = _Allocator(curves, parts, goal, allowance)
-    if goal.equalize:
-        least = allocator.pick(parts.ways, _BARELY_SENT)
-        if least.spent.sum() > allowance:
-            return _take_turns(curves, parts, goal, allowance, least)
+    if goal.equalize and (least := allocator.at(parts.ways, _BARELY_SENT)).total_spent > allowance:
+        return allocator.in_turns(least)
     under, over = allocator.search(parts.ways, near, _JUMP)
     choices = [under, *(allocator.across_jump(under, over) if over else ())]
-    return min(map(allocator.topped_up, choices), key=lambda choice: float(choice.lost.sum()))
+    return min(map(allocator.topped_up, choices), key=lambda choice: choice.total_lost)
 
 
-def at_errors(curves: Curves, ways: Array, odds: Array) -> tuple[Array, Array]:
+def at_errors(curves: Curves, parts: Parts, odds: Array) -> Choice:
     """For each part the way and point with the fewest bytes at an error of its own."""
-    points = curves.within_error(ways, odds[:, None])
-    sizes, found = curves.at(ways, points)
-    best = np.arange(len(ways)), _cheapest_within(sizes, found, odds[:, None])
-    return ways[best], points[best]
-
-
-def _cheapest_within(sizes: Array, odds: Array, limit: Array | float) -> Array:
-    """Where no way is within the limit, the one with the least error."""
-    return np.asarray(np.where(odds <= limit + 1e-4, sizes, odds + 1e6).argmin(1))
-
-
-def _take_turns(
-    curves: Curves, parts: Parts, goal: Goal, allowance: float, least: Choice
-) -> Choice:
-    """Those that have waited longest go first, and among equals the cheapest."""
-    sent, left, costs = np.zeros(len(parts.ways), bool), allowance, least.spent.tolist()
-    for part in np.lexsort((least.spent, -parts.waited)).tolist():
-        if costs[part] <= left * (1 - 1e-9):
-            sent[part], left = True, left - costs[part]
-    points = np.full(parts.ways.shape, float(curves.last))
-    smallest = curves.at(parts.ways, points)[0].argmin(1)
-    ways = parts.ways[np.arange(len(sent)), smallest]
-    choice = Choice(_BARELY_SENT, ways, points[:, 0], np.zeros(len(sent)), np.ones(len(sent)))
-    if sent.any():
-        own = allocate(curves, parts.only(sent), goal, allowance)
-        for whole, some in zip(choice[1:], own[1:], strict=True):
-            whole[sent] = some
-    return choice
+    allocator = _Allocator(curves, parts, Goal(False, True, 0, 0), math.inf)
+    return allocator.pick(parts.ways, native.WITHIN_ERROR, 0, odds)
 
 
 class _Allocator:
     def __init__(self, curves: Curves, parts: Parts, goal: Goal, allowance: float) -> None:
         self._curves, self._parts, self._goal, self._allowance = curves, parts, goal, allowance
-        self._each = np.arange(len(parts.ways))
-        self._weights = np.ones(1) if goal.equalize else goal.weights(parts)
-        self._range = -_BEYOND, _BARELY_SENT
-        if not goal.equalize:
-            energies = parts.log_energies
+        self._weights = np.ones((2, len(parts.ways)))
+        self._weights[0] = parts.copies
+        if goal.equalize:
+            self._rule, self._offsets = native.WITHIN_ERROR, np.zeros(len(parts.ways))
+            self._range = -_BEYOND, _BARELY_SENT
+        else:
+            energies, self._weights[1] = parts.log_energies, goal.weights(parts)
+            self._rule, self._offsets = native.BY_PRICE, math.log2(8 * goal.slope) - energies
             self._range = float(energies.min()) - 2 * _BEYOND, float(energies.max()) + 4
 
-    def pick(self, ways: Array, setting: float) -> Choice:
-        curves, goal = self._curves, self._goal
-        if goal.equalize:
-            points = curves.within_error(ways, setting)
-        else:
-            points = np.minimum(np.maximum(setting - curves.origins.take(ways), 0), curves.last)
-        logs, odds = curves.at(ways, points)
-        if ways.shape[1] == 1:
-            return self._choice(setting, ways[:, 0].copy(), points[:, 0], logs[:, 0], odds[:, 0])
-        if goal.equalize:
-            best = self._each, _cheapest_within(logs, odds, setting)
-        else:
-            prices = setting + math.log2(8 * goal.slope) - self._parts.log_energies[:, None]
-            costs = errors_of(odds) + np.exp2(np.minimum(np.maximum(prices, -800), 100) + logs)
-            best = self._each, costs.argmin(1)
-        return self._choice(setting, ways[best], points[best], logs[best], odds[best])
+    def at(self, ways: Array, setting: float) -> Choice:
+        return self.pick(ways, self._rule, setting, self._offsets)
 
-    def _choice(
-        self, setting: float, ways: Array, points: Array, logs: Array, odds: Array
-    ) -> Choice:
-        return Choice(setting, ways, points, *self._amounts(logs, odds))
-
-    def _amounts(self, logs: Array, odds: Array) -> tuple[Array, Array]:
-        """Parts lie along the last axis. A size that stands for nothing is 0."""
-        sizes, errors = np.exp2(logs) * (logs > -20), errors_of(odds) * self._weights
-        sizes *= self._parts.copies
-        return (errors, sizes) if self._goal.by_error else (sizes, errors)
+    def pick(self, ways: Array, rule: int, setting: float, offsets: Array) -> Choice:
+        curves, chosen, picked = self._curves, np.empty(len(ways), I64), np.empty((3, len(ways)))
+        tables = curves.sizes, curves.odds, curves.shifts
+        size, error = native.pick_ways(
+            *tables, ways, rule, setting, offsets, self._weights, chosen, picked
+        )
+        if self._goal.by_error:
+            return Choice(setting, chosen, picked[0], picked[2], picked[1], error, size)
+        return Choice(setting, chosen, picked[0], picked[1], picked[2], size, error)
 
     def search(self, ways: Array, near: float | None, jump: float) -> tuple[Choice, Choice | None]:
         """The nearest choices found within the allowance and beyond it."""
         allowance, (low, high) = self._allowance, self._range
         cheaper = -1 if self._goal.by_error else 1
-        setting, reach = (high - 16, 6.0) if near is None else (near, 0.25)
-        under: tuple[Choice, float] | None = None
-        over: tuple[Choice, float] | None = None
+        setting, reach = (high - 16, 4.0) if near is None else (near, 0.125)
+        under: Choice | None = None
+        over: Choice | None = None
         while True:
             setting = min(max(setting, low), high)
-            trial = self.pick(ways, setting)
-            if (total := float(trial.spent.sum())) > allowance:
-                over = trial, total
-            elif total >= _CLOSE * allowance:
+            trial = self.at(ways, setting)
+            if trial.total_spent > allowance:
+                over = trial
+            elif trial.total_spent >= _CLOSE * allowance:
                 return trial, None
             else:
-                under = trial, total
+                under = trial
             if under and over:
-                start, width = over[0].setting, under[0].setting - over[0].setting
-                if abs(width) < jump:
-                    return under[0], over[0]
-                share = 0.5
-                if under[1] > 0:
-                    target = (1 + _CLOSE) / 2 * allowance
-                    share = math.log(over[1] / target) / math.log(over[1] / under[1])
-                setting = start + width * min(max(share, 0.1), 0.9)
+                if abs(width := under.setting - over.setting) < jump:
+                    return under, over
+                share, aim = 0.5, (1 + _CLOSE) / 2 * allowance
+                if under.total_spent > 0:
+                    more = math.log(over.total_spent)
+                    share = (more - math.log(aim)) / (more - math.log(under.total_spent))
+                setting = over.setting + width * min(max(share, 0.1), 0.9)
                 continue
             move = reach * (cheaper if over else -cheaper)
             if setting == (high if move > 0 else low):
@@ -193,35 +155,50 @@ class _Allocator:
         difference."""
         changing = np.flatnonzero(under.ways != over.ways)
         extra = (over.spent - under.spent)[changing].cumsum()
-        fitting = int((extra <= self._allowance - under.spent.sum()).sum())
+        fitting = int(np.count_nonzero(extra <= self._allowance - under.total_spent))
         for count in range(fitting, min(fitting + 1, changing.size) + 1):
             ways = under.ways.copy()
             ways[changing[:count]] = over.ways[changing[:count]]
-            trial = self.search(ways[:, None], under.setting, _FIXED_JUMP)[0]
-            if trial.spent.sum() <= self._allowance:
+            trial = self.search(ways, under.setting, _FIXED_JUMP)[0]
+            if trial.total_spent <= self._allowance:
                 yield trial
 
     def topped_up(self, choice: Choice) -> Choice:
         """Gives all that is left to the part that gains most by it, in whichever way; and again."""
-        curves, ways = self._curves, self._parts.ways
+        ways, (copies, weights) = self._parts.ways, self._weights
         for turn in range(_TOP_UPS if ways.shape[1] > 1 else 0):
-            spare = self._allowance - float(choice.spent.sum())
+            spare = self._allowance - choice.total_spent
             # The price picks a way only nearly as well as this does, which shows on a lone part.
             if spare < 0 or (spare <= (1 - _CLOSE) * self._allowance and (turn or len(ways) > 1)):
                 break
             room = choice.spent + spare
             if self._goal.by_error:
-                odds = log_odds(room / np.maximum(self._weights, 1e-300))
-                points = curves.within_error(ways, odds[:, None] - 1e-4)
+                limits = log_odds(room / np.maximum(weights, 1e-300))
+                best = self.pick(ways, native.WITHIN_ERROR, -1e-6, limits)
             else:
-                points = curves.within_size(
-                    ways, log_sizes(room / self._parts.copies)[:, None] - 1e-6
-                )
-            spent, lost = self._amounts(*(one.T for one in curves.at(ways, points)))
-            gains = np.where(spent <= room, choice.lost - lost, 0)
-            way, part = np.unravel_index(gains.argmax(), gains.shape)
-            if gains[way, part] <= 0:
+                best = self.pick(ways, native.WITHIN_SIZE, -5e-13, log_sizes(room / copies))
+            gains = (choice.lost - best.lost) * (best.spent <= room)
+            if gains[part := gains.argmax()] <= 0:
                 break
-            choice.ways[part], choice.points[part] = ways[part, way], points[part, way]
-            choice.spent[part], choice.lost[part] = spent[way, part], lost[way, part]
+            choice = _changed(choice, part, [own[part] for own in best[1:5]])
         return choice
+
+    def in_turns(self, least: Choice) -> Choice:
+        """Those that have waited longest go first, and among equals the cheapest."""
+        parts, costs = self._parts, least.spent.tolist()
+        sent, left = np.zeros(len(costs), bool), self._allowance
+        for part in np.lexsort((least.spent, -parts.waited)).tolist():
+            if costs[part] <= left * (1 - 1e-9):
+                sent[part], left = True, left - costs[part]
+        choice = self.pick(parts.ways, native.WITHIN_SIZE, -100, self._offsets)
+        if not sent.any():
+            return choice
+        own = allocate(self._curves, parts.only(sent), self._goal, self._allowance)
+        return _changed(choice, sent, own[1:5])._replace(setting=own.setting)
+
+
+def _changed(choice: Choice, parts: Any, fields: Sequence[Any]) -> Choice:
+    """It takes over the arrays of `choice`."""
+    setting, ways, points, spent, lost = choice[:5]
+    ways[parts], points[parts], spent[parts], lost[parts] = fields
+    return Choice(setting, ways, points, spent, lost, float(spent.sum()), float(lost.sum()))

@@ -5,16 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._kernels import native
-from ...format.indices import DENSE
-from ...format.segment import segment_fields
-from ...format.values import TableBlock
-from ...format.values.table import write_constant_block
-from ...tensors.dtypes import F32, Array, narrow, widen
+from ...tensors.dtypes import F32, I64, Array, narrow, widen
 from .coded import Coded
 from .factors import Factors
 from .grids import Grids, Scales
 from .matrices import Matrices
-from .parts import bands_of
+from .terms import offset_segments
 from .views import View
 
 
@@ -39,16 +35,6 @@ class Attempt(NamedTuple):
     coded: list[tuple[int, Coded]]
 
 
-def offset_segments(view: View) -> list[bytes]:
-    part, start, segments = view.part, view.part.start, []
-    block = write_constant_block(np.array(view.offset, part.dtype.working))
-    for height in bands_of(part.rows, part.columns):
-        span, size = height * part.columns, part.prepared.context.size
-        segments.append(segment_fields(start, span, size, DENSE, TableBlock.id, 0) + block)
-        start += span
-    return segments
-
-
 class Batch:
     """`open` takes factors off the values, and `code` puts what they leave on grids.
 
@@ -64,7 +50,9 @@ class Batch:
 
     def open(self, orders: Orders) -> None:
         ranks = orders.ranks
-        self._factors = Factors(self.matrices, ranks, orders.factor_steps) if ranks.any() else None
+        self._factors = (
+            Factors(self.matrices, ranks, orders.factor_steps) if any(ranks.tolist()) else None
+        )
         self._factor_segments = self._factors.segments() if self._factors else [[]] * len(ranks)
         # A view with no grid is measured too, since that gives its error.
         self._scales = Scales(self.matrices, self._less(self._factors), orders.chosen * 1.0)
@@ -151,7 +139,7 @@ class Batch:
             energies = grids.add(-1, left).tolist()
         self._factors = self._residual = self._scales = None
         self.matrices.release()
-        ends = np.prod(self.matrices.shapes, 1).cumsum().tolist()
+        ends = self.matrices.ends
         found: list[float | None] = []
         for place, _ in attempt.coded:
             view = views[place]
@@ -171,5 +159,5 @@ class Batch:
         left = widen(narrow(sums, self.matrices.views[0].dtype))
         np.subtract(values, left, left)
         energies = np.empty(len(self.matrices.views))
-        native.energy_of_each(left, np.prod(self.matrices.shapes, 1).cumsum(), energies)
+        native.energy_of_each(left, np.array(self.matrices.ends, I64), energies)
         return left, energies.tolist()

@@ -10,9 +10,8 @@ from ...format.framing import stored_size
 from ...format.header import ADD, Header
 from ...format.indices import DENSE
 from ...format.segment import in_layer, read_segment
-from ...format.wire.fields import Cursor, varint
+from ...format.wire.fields import Cursor
 from ...format.wire.limits import DEFAULT_LIMITS
-from ...format.wire.records import HEADER_BYTES
 from ...tensors.dtypes import Array, DType, narrow, widen
 from ...tensors.statistics import products, safe_unit
 from ..plan import Layer, Plan
@@ -37,27 +36,16 @@ class Coded:
 
     @classmethod
     def of(cls, part: Part, layers: Layers, error: float) -> "Coded":
-        size, record = 0, record_bytes(part.prepared)
+        size, record = 0, part.record_bytes
         # Among several parts, the layers' kinds are paid for by the one that needs no record.
         kind = part.count == 1 or part.prepared.patch is not None
         for segments in layers:
             if segments:
                 size += kind + sum(map(len, segments)) + record * len(segments)
-        return cls(layers, size - first_record_bytes(part), error) if size else UNSENT
+        return cls(layers, size - part.saved_bytes, error) if size else UNSENT
 
 
 UNSENT = Coded(NO_LAYERS, 0, 1.0)
-
-
-def record_bytes(prepared: Prepared) -> int:
-    """What a segment takes beyond its own bytes, unless it is its tensor's first."""
-    number = (prepared.tied[-1] if prepared.tied else prepared.context).number
-    return HEADER_BYTES + len(varint(number))
-
-
-def first_record_bytes(part: Part) -> int:
-    """What the part's first segment saves by lying in the tensor's own record."""
-    return 0 if part.count > 1 or part.prepared.patch else record_bytes(part.prepared)
 
 
 def as_bytes(segments: Layer, prepared: Prepared) -> list[bytes]:

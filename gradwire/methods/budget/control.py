@@ -6,7 +6,7 @@ that could upset the total is probed first. Only a miss at the end makes anythin
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -23,12 +23,14 @@ from .ways import Ways
 
 T = TypeVar("T")
 
-# The waves end at these shares of the allowance. Their residuals take memory, so each holds at most
+# The waves end at these shares of the allowance: fewer when an `Encoder`'s last message has corrected the forecasts. Their residuals take memory, so each holds at most
 # this many values, or one group.
-_WAVE_ENDS, _WAVE_VALUES = (0.45, 0.75), 1 << 24
+_COLD_WAVE_ENDS, _WARM_WAVE_ENDS, _WAVE_VALUES = (0.45, 0.75), (0.72,), 1 << 24
 # A matrix is probed if it takes this share of what is left; and again if its point then moves so
 # far.
 _PROBED_FROM, _PROBE_REACH, _PROBES = 0.12, 0.4, 3
+# A curve's slope is trusted for a move of this many margins.
+_TRUSTED_MOVE = 1.5
 # The last wave aims below what is left by this share of it.
 _MARGIN = 0.012
 # At high rates a few unused bytes are much error. They may be worth this share of it, or be so few.
@@ -97,7 +99,8 @@ class Control:
             )
             if left != allowance or not waves:
                 self._allocate(coming, target)
-            self._open_and_probe(wave, coming, target)
+            if not waves or not self._ways.is_warm:
+                self._open_and_probe(wave, coming, target, math.inf if waves else left - target)
             places = self._code(wave, reopen=False)
             left -= float(self._spent[places].sum())
             if waves and self._planned[places].any():
@@ -110,7 +113,9 @@ class Control:
         aims, best = np.full(len(ways.all), error * _AIM), dict[int, Coded]()
         for attempt in range(_EACH_TRIES):
             while True:
-                choice = at_errors(ways.curves, ways.parts.ways[places], log_odds(aims[places]))
+                choice = at_errors(ways.curves, ways.parts.only(places), log_odds(aims[places]))[
+                    1:3
+                ]
                 if not ways.add_exact(places, *choice):
                     break
             self.chosen[:] = ways.unsent
@@ -164,8 +169,13 @@ class Control:
             choice.ways,
             choice.spent,
         )
+        kept = self._chosen_at[places[:0] if held is None else held]
         self._points[places] = self._chosen_at[places] = choice.points
-        return float(choice.lost.sum())
+        if held is not None:
+            # A probe speaks only for the contexts that it was made with.
+            moved = np.abs(self._points[held] - kept) >= _PROBE_REACH
+            self._chosen_at[held] = np.where(moved, self._points[held], kept)
+        return choice.total_lost
 
     def _worth(self) -> float:
         """The bytes in which the error would all go, at the rate at which it goes now."""
@@ -196,12 +206,16 @@ class Control:
     def _waves(self) -> list[list[int]]:
         planned, groups = self._by_group(self._planned), self._ways.groups
         waves: dict[tuple[int, int], list[int]] = {}
+        ends = _WARM_WAVE_ENDS if self._ways.is_warm else _COLD_WAVE_ENDS
         total, spent, values = sum(planned), 0.0, 0
-        # Batches of small matrices cannot be probed, so they go first, and the large make up for
-        # them.
-        for group in sorted(self._everything, key=lambda n: (groups[n].can_be_probed, planned[n])):
+        # Batches of small matrices cannot be probed, so they go first, the costliest first, and the
+        # large make up for them.
+        for group in sorted(
+            self._everything,
+            key=lambda n: (probed := groups[n].can_be_probed, planned[n] * (1 if probed else -1)),
+        ):
             spent, values = spent + planned[group], values + groups[group].size
-            stage = sum([spent > end * total for end in _WAVE_ENDS])
+            stage = sum([spent > end * total for end in ends])
             waves.setdefault((stage, values // _WAVE_VALUES), []).append(group)
         # The largest first, so that threads end together.
         return [sorted(wave, key=lambda group: -groups[group].size) for wave in waves.values()]
@@ -209,11 +223,14 @@ class Control:
     def _each(self, work: Callable[[Group, Orders], T], groups: list[int]) -> list[T]:
         ways, places = self._ways, self._places(groups)
         places = places[self.chosen[places] < ways.forecasts]
-        orders = ways.orders(self.chosen[places], self._points[places], self._chosen_at[places])
-        tasks = [partial(work, ways.groups[group], orders[group]) for group in groups]
+        orders = ways.orders(
+            groups, self.chosen[places], self._points[places], self._chosen_at[places]
+        )
+        tasks = [partial(work, ways.groups[n], own) for n, own in zip(groups, orders, strict=True)]
         return list(run_in_order(tasks, self._threads))
 
-    def _open_and_probe(self, wave: list[int], coming: Array, target: float) -> None:
+    def _open_and_probe(self, wave: list[int], coming: Array, target: float, margin: float) -> None:
+        """It probes again if the parts then move far, or by more than the `margin` can bear."""
         ways, planned = self._ways, self._by_group(self._planned)
         probed = [
             n for n in wave if ways.groups[n].can_be_probed and planned[n] > _PROBED_FROM * target
@@ -231,8 +248,10 @@ class Control:
             places = np.array(list(found))
             before = self._points[places]
             self._correct(places, list(found.values()))
+            self._count(places, found)
             self._allocate(coming, target, held)
-            if np.abs(self._points[places] - before).max() < _PROBE_REACH:
+            moved = abs(float((self._planned - self._spent)[places].sum())) > _TRUSTED_MOVE * margin
+            if not moved and np.abs(self._points[places] - before).max() < _PROBE_REACH:
                 break
 
     def _correct(self, places: Array, results: list[Coded]) -> None:
@@ -269,14 +288,13 @@ class Control:
         ):
             self.results[place].error = error
         self._correct(forecast, [self.results[place] for place in forecast.tolist()])
-        self._count(places)
+        for place in places.tolist():
+            if not self.results[place].error < 1:
+                self.results[place] = UNSENT
+        self._count(places, self.results)
         return places
 
-    def _count(self, places: Array) -> None:
-        results = self.results
-        for place in places.tolist():
-            if not results[place].error < 1:
-                results[place] = UNSENT
+    def _count(self, places: Array, results: Sequence[Coded] | Mapping[int, Coded]) -> None:
         sizes, errors = (
             np.array([(results[n].size, results[n].error) for n in places.tolist()])
             .reshape(-1, 2)

@@ -1,23 +1,20 @@
 """`Curves`: error against bytes, as arrays with a row for each way of coding something."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ...tensors.dtypes import F32, Array
 
 # The log odds that stand for an error of 0, and of 1.
 EXACT, UNSENT = -1000.0, 60.0
-# Further apart than any two entries of a row, so that the rows can be searched as one array.
-_ROW_GAP = 2048.0
+# A change of log size that says nothing of a slope; and how much, and how far, a slope may change.
+_NOISE, _MOST_TILT, _TILT_REACH = 0.015, 3, 0.5
 
 
 def log_odds(errors: Array) -> Array:
     """Of relative errors. It follows the error where that is small and the gain where that is, so
     it can be interpolated, and corrected by an offset, at both ends."""
-    with np.errstate(divide="ignore"):
-        odds = np.log2(errors / (1 - np.minimum(errors, 1)))
-    return np.asarray(odds.clip(EXACT, UNSENT, out=odds))
+    gains = np.maximum(1 - errors, errors * 2.0**-UNSENT)
+    return np.asarray(np.log2(np.maximum(errors, 2.0**EXACT) / gains))
 
 
 def errors_of(odds: Array) -> Array:
@@ -39,8 +36,9 @@ class Curves:
     def __init__(self, sizes: Array, odds: Array, origins: Array) -> None:
         """`sizes` are logarithms of bytes, and `odds` those of relative errors."""
         self.sizes, self.odds = sizes.astype(F32, copy=False), odds.astype(F32, copy=False)
-        self.origins, self.last = origins, sizes.shape[1] - 1
-        self.size_biases, self.error_biases = np.zeros((2, len(origins)))
+        self.last, self.shifts = sizes.shape[1] - 1, np.zeros((3, len(origins)))
+        self.origins, self.size_biases, self.error_biases = self.shifts
+        self.origins[:] = origins
 
     def at(self, rows: Array, points: Array) -> tuple[Array, Array]:
         """The logarithms of size and of the error's odds, at points from 0 to `last`."""
@@ -53,30 +51,12 @@ class Curves:
             odds + (self.odds.take(high) - odds) * part + self.error_biases.take(rows),
         )
 
-    def within_error(self, rows: Array, odds: Array | float) -> Array:
-        """The last point of each row whose error is at most this; or 0, if none is."""
-        return self._last_within(self._rising_odds, rows, odds - self.error_biases.take(rows))
-
-    def within_size(self, rows: Array, sizes: Array) -> Array:
-        """The first point of each row whose size is at most this; or `last`, if none is."""
-        limits = sizes - self.size_biases.take(rows)
-        return np.asarray(self.last - self._last_within(self._rising_sizes, rows, limits))
-
-    @cached_property
-    def _rising_odds(self) -> Array:
-        return self._in_one_order(self.odds)
-
-    @cached_property
-    def _rising_sizes(self) -> Array:
-        return self._in_one_order(self.sizes[:, ::-1])
-
-    @staticmethod
-    def _in_one_order(table: Array) -> Array:
-        return np.asarray(table + np.arange(len(table))[:, None] * _ROW_GAP).ravel()
-
-    def _last_within(self, rising: Array, rows: Array, limits: Array) -> Array:
-        keys, first = limits.clip(EXACT - 1, UNSENT + 1) + rows * _ROW_GAP, rows * (self.last + 1)
-        below = (rising.searchsorted(keys, "right") - 1).clip(first, first + self.last - 1)
-        low, high = rising.take(below), rising.take(below + 1)
-        part = np.where(keys >= high, 1, (keys - low) / np.maximum(high - low, 1e-30))
-        return np.asarray(below - first + np.maximum(part, 0))
+    def tilt(self, rows: Array, pivots: Array, expected: Array, found: Array) -> None:
+        """Turns these rows about the log sizes `pivots`, so that they change by what was `found`
+        where they would have by what was `expected`."""
+        ratios = np.divide(found, expected, np.ones(len(rows)), where=np.abs(expected) > _NOISE)
+        ratios = ratios.clip(1 / _MOST_TILT, _MOST_TILT)[:, None]
+        pivots = (pivots - self.size_biases[rows])[:, None]
+        # Far from the pivot a row keeps its own slope.
+        near = (self.sizes[rows] - pivots).clip(-_TILT_REACH, _TILT_REACH)
+        self.sizes[rows] += (ratios - 1) * near

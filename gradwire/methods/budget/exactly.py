@@ -51,7 +51,7 @@ def exact_ways(part: Part, distinct: float) -> list[Coded]:
         if part.count > 1 or entries.values is not values:
             own.append((narrow(entries.values, dtype), NoRounding()))
         own += [(one, NoRounding()) for one in _narrowed(entries.values, dtype.size)]
-        if distinct <= min(native.MOST_DISTINCT, part.size / 2):
+        if distinct <= native.MOST_DISTINCT:
             own += _few_values(entries.values)
         ways += [
             _measured(part, Entries(one, entries.positions), rounding) for one, rounding in own

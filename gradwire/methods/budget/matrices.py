@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 
 from ..._kernels import NOTHING, native
 from ...errors import GradwireError
 from ...format.wire.limits import MAX_ENTRIES
-from ...tensors.dtypes import F32, F64, I64, Array
+from ...tensors.dtypes import F32, I64, Array
 from ...tensors.statistics import largest, unit_of
 from . import constants
 from .effort import Effort
@@ -37,21 +37,17 @@ def rank_to_seek(rows: int, columns: int, effort: Effort) -> int:
     return min(effort.rank, few, saving, most_directions(rows, columns))
 
 
-class Forecast(NamedTuple):
-    """A row of each array for each curve, as the kernel `forecast` describes them."""
-
-    curves: Array
-    sizes: Array
-    errors: Array
-
-
 class Matrices:
     """It is surveyed at once, and keeps its values until `release`."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self.views = views
         self.shapes = np.array([(view.rows, view.columns) for view in views], I64)
-        self.size, self.longest = sum([view.size for view in views]), int(self.shapes.max())
+        self.ends = list(accumulate([view.size for view in views]))
+        self.size, self.longest = (
+            self.ends[-1],
+            max([max(view.rows, view.columns) for view in views]),
+        )
         self.lines = sum([view.rows + view.columns for view in views])
         # What a kernel needs to turn a narrow matrix on its side, or for a weight for each line.
         narrow = [view.size + view.rows for view in views if view.columns < native.NARROW]
@@ -63,10 +59,10 @@ class Matrices:
             if view.part.values.itemsize == 8 and not view.offset:
                 self._rescale(view, view.part.values)
         self._survey()
-        tops = self.survey[:, native.LARGEST]
-        if (odd := np.flatnonzero(~((tops >= _LEAST) & (tops <= _GREATEST)) & (tops != 0))).size:
-            for place in odd.tolist():
-                self._rescale(views[place], views[place].values(), views[place].unit)
+        tops = [(view, view.survey[native.LARGEST]) for view in views]
+        if odd := [view for view, top in tops if top and not _LEAST <= top <= _GREATEST]:
+            for view in odd:
+                self._rescale(view, view.values(), view.unit)
             self.release()
             self._survey()
 
@@ -82,6 +78,8 @@ class Matrices:
         self.survey = np.empty((len(self.views), native.SURVEY_FIELDS))
         scratch = np.empty(self.scratch_size, F32)
         native.survey(self.values(), self.shapes, self.energies, self.survey, scratch)
+        for view, survey in zip(self.views, self.survey.tolist(), strict=True):
+            view.survey = survey
 
     def values(self) -> Array:
         if self._values is None:
@@ -133,24 +131,15 @@ class Matrices:
             bases.append(self.directions[short].copy())
         return bases
 
-    def forecast(self, framing: list[float], trellis: Array) -> Forecast:
-        """`framing` is what a segment of each view costs beyond its own bytes; or -1, to skip
-        it."""
-        room = len(self.views) * native.forecast_bound(int(self.ranks.max()))
+    def forecast(self, terms: Array) -> tuple[Array, Array, Array]:
+        """What each curve is for, and its sizes and errors, as the kernel `forecast` has them."""
+        room = len(self.views) * native.forecast_bound(max(self.ranks.tolist()))
         curves = np.empty((room, native.CURVE_FIELDS))
-        sizes, errors = np.empty((2, room, native.POINTS), F32)
-        spreads = np.array([view.spread for view in self.views], F64)
+        sizes, odds = np.empty((2, room, native.POINTS), F32)
         count = native.forecast(
-            *(
-                self.values(),
-                self.shapes,
-                self.survey,
-                self.energies,
-                spreads,
-                np.array(framing, F64),
-            ),
-            *(self.ranks, self.directions, self.strengths, trellis, constants.for_kernels()),
-            *(curves, sizes, errors, np.empty(native.forecast_scratch(), F32)),
+            *(self.values(), self.shapes, self.survey, self.energies, terms),
+            *(self.ranks, self.directions, self.strengths, constants.for_kernels()),
+            *(curves, sizes, odds, np.empty(native.forecast_scratch(), F32)),
         )
         self.energies = NOTHING
-        return Forecast(curves[:count], sizes[:count], errors[:count])
+        return curves[:count], sizes[:count], odds[:count]

@@ -62,7 +62,7 @@ class Message:
         goal = self._goal(ways, by_error=True)
         energy = float(goal.weights(live).sum())
         choices = (allocate(ways.curves, live, goal, error * energy) for error in _LAYOUT_ERRORS)
-        return sum(math.log(float(choice.lost.sum()) + 1) for choice in choices)
+        return sum(math.log(choice.total_lost + 1) for choice in choices)
 
     @staticmethod
     def _goal(ways: Ways, by_error: bool = False, equalize: bool = False) -> Goal:
@@ -133,8 +133,7 @@ class Message:
     def _try_levels(self, control: Control, spare: float) -> float:
         """Gives the bytes that are spare afterwards."""
         ways, results = self._ways, control.results
-        sizes = np.array([part.size for part in ways.all])
-        for place in np.flatnonzero(suits_levels(ways.survey, sizes)).tolist():
+        for place in np.flatnonzero(suits_levels(ways.survey, ways.counts)).tolist():
             part, old = ways.all[place], results[place]
             room = old.size + int(spare / part.prepared.copies)
             if old.error and room >= _LEVELS_FROM:

@@ -1,14 +1,17 @@
 """Cutting tensors into parts: ranges that are coded apart, each seen as one matrix."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from ...format.transforms import as_matrix
+from ...format.wire.fields import varint
 from ...format.wire.limits import MAX_ENTRIES
+from ...format.wire.records import HEADER_BYTES
 from ...tensors.dtypes import Array, DType
 from ..prepared import Prepared
 from ..segments import ENCODINGS
@@ -22,17 +25,22 @@ _FOLD, _FOLD_FROM, _RAGGED_FROM = 64, 1 << 12, 1 << 14
 # Copying a smaller matrix into a batch costs less than calling the kernels for it alone would. A
 # batch's values, and what is made of them, should stay in the cache.
 _BATCHED_UP_TO, _BATCH_VALUES = 1 << 17, 1 << 19
+_FIRST_SHARE, _LEAST_BATCH_VALUES = 0.7, 1 << 16
 
 # How many matrices a tensor is seen as, and the rows and columns of each.
 Layout = tuple[int, int, int]
 
 
 class Part:
-    """The `size` entries of a tensor from `start` on. It is number `place` of `count` parts."""
+    """The `size` entries of a tensor from `start` on. It is number `place` of `count` parts.
+
+    Each of its segments takes `record_bytes` beyond its own. But if it has the tensor's own record
+    to itself, its first lies there, and so `saved_bytes` are.
+    """
 
     __slots__ = (
-        *("columns", "count", "is_matrix", "place", "prepared", "rows", "size", "start", "values"),
-        "warm",
+        *("columns", "count", "dtype", "is_matrix", "place", "prepared", "record_bytes", "rows"),
+        *("saved_bytes", "size", "start", "values", "warm"),
     )
 
     def __init__(
@@ -40,13 +48,13 @@ class Part:
     ) -> None:
         self.prepared, self.start, self.rows, self.columns = prepared, start, rows, columns
         self.size, self.is_matrix, self.place, self.count = rows * columns, is_matrix, 0, 1
-        values = prepared.entries.values
-        self.values = values if values.size == self.size else values[start : start + self.size]
-        self.warm = WarmStart.of(prepared.state)
-
-    @property
-    def dtype(self) -> DType:
-        return self.prepared.context.dtype
+        values, context = prepared.entries.values, prepared.context
+        whole = values.size == self.size
+        self.values = values if whole else values[start : start + self.size]
+        self.dtype, self.warm = context.dtype, WarmStart.of(prepared.state)
+        number = (prepared.tied[-1] if prepared.tied else context).number
+        self.record_bytes = HEADER_BYTES + len(varint(number))
+        self.saved_bytes = self.record_bytes if whole and not prepared.patch else 0
 
     @property
     def positions(self) -> Array | None:
@@ -55,7 +63,8 @@ class Part:
         return None if positions is None else positions[self.start : self.start + self.size]
 
 
-def layouts_of(shape: tuple[int, ...]) -> list[Layout]:
+@lru_cache(maxsize=1024)
+def layouts_of(shape: tuple[int, ...]) -> Sequence[Layout]:
     """(First axis) by (the rest), and a stack of the last two axes' matrices if it could be one.
     The layout whose factors are the smaller share of its values comes first."""
     rows, columns = as_matrix(shape)
@@ -106,16 +115,17 @@ def _of_entries(prepared: Prepared, positions: Array) -> list[Part]:
 
 class Sized(Protocol):
     size: int
-
-    @property
-    def dtype(self) -> DType: ...
+    dtype: DType
 
 
 T = TypeVar("T", bound=Sized)
 
 
-def in_batches(matrices: Iterable[T]) -> list[Sequence[T]]:
+def in_batches(matrices: Sequence[T]) -> list[Sequence[T]]:
     """Each large one alone, and the small ones of a dtype together."""
+    # A last, smaller batch can make up for what the forecasts of those before it missed.
+    small = sum([one.size for one in matrices if one.size <= _BATCHED_UP_TO])
+    most = min(max(int(_FIRST_SHARE * small), _LEAST_BATCH_VALUES), _BATCH_VALUES)
     batches: list[Sequence[T]] = []
     filling: dict[DType, list[T]] = {}
     totals: dict[DType, int] = {}
@@ -124,7 +134,7 @@ def in_batches(matrices: Iterable[T]) -> list[Sequence[T]]:
             batches.append([one])
             continue
         dtype = one.dtype
-        if totals.get(dtype, _BATCH_VALUES) >= _BATCH_VALUES:
+        if totals.get(dtype, most) >= most:
             filling[dtype], totals[dtype] = [], 0
             batches.append(filling[dtype])
         filling[dtype].append(one)

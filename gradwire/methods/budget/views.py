@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...format.wire.limits import MAX_ENTRIES
-from ...tensors.dtypes import F32, F64, Array, DType, widen
+from ...tensors.dtypes import F32, F64, Array, widen
 from ..segments import ENCODINGS
 from .parts import Part
 
@@ -35,9 +35,11 @@ class View:
     """
 
     __slots__ = (
-        *("columns", "live_rows", "offset", "part", "places", "relative", "rows", "size", "spread"),
-        "unit",
+        *("columns", "dtype", "is_entries", "is_range", "live_rows", "offset", "part", "places"),
+        *("relative", "rows", "size", "spread", "survey", "unit"),
     )
+    # Its row of what the kernel `survey` gave, once it is in a batch.
+    survey: list[float]
     # What turns a sum of its squares into a share of the part's energy, once that is known.
     relative: float
 
@@ -56,22 +58,12 @@ class View:
         if places is not None:
             self.rows, self.columns = 1, places.size
         self.size = self.rows * self.columns
-        self.spread = 1.0
+        self.dtype, self.spread = part.dtype, 1.0
+        self.is_entries = places is not None or part.prepared.entries.positions is not None
+        # Whether it stands for every position of the part's range.
+        self.is_range = live_rows is None and not self.is_entries
         if self.is_entries:
             self.spread = _spread(self.positions(0, min(self.size, _SPREAD_SAMPLE)))
-
-    @property
-    def dtype(self) -> DType:
-        return self.part.dtype
-
-    @property
-    def is_entries(self) -> bool:
-        return self.places is not None or self.part.prepared.entries.positions is not None
-
-    @property
-    def is_range(self) -> bool:
-        """Whether it stands for every position of the part's range."""
-        return self.live_rows is None and not self.is_entries
 
     @property
     def can_be_factored(self) -> bool:
@@ -142,22 +134,23 @@ def _spread(positions: Array) -> float:
     return 1.01 + (math.exp2(bits) - 1) ** 2 / (math.exp2(bits) * math.e)
 
 
-def worth_other_views(survey: Array, shapes: Array) -> Array:
-    """Which matrices of a surveyed batch `other_views` may have something for."""
-    sizes, energies = shapes[:, 0] * shapes[:, 1], survey[:, native.ENERGY]
-    least = np.clip(_MEAN_VALUES / sizes, _MEAN_SHARE, 0.5) * energies
-    has_mean = survey[:, native.MEAN] ** 2 * sizes > least
-    has_zeros = survey[:, native.NONZEROS] <= _ENTRY_SHARE * sizes
-    return np.flatnonzero((has_mean | has_zeros) & (energies > 0))
+def _has_mean(survey: list[float], size: int) -> bool:
+    least = min(max(_MEAN_VALUES / size, _MEAN_SHARE), 0.5) * survey[native.ENERGY]
+    return size > 1 and survey[native.MEAN] ** 2 * size > least
 
 
-def other_views(plain: View, survey: list[float], row_energies: Array) -> tuple[list[View], bool]:
+def may_have_others(plain: View) -> bool:
+    survey = plain.survey
+    return 0 < survey[native.NONZEROS] <= _ENTRY_SHARE * plain.size or _has_mean(survey, plain.size)
+
+
+def other_views(plain: View, row_energies: Array) -> tuple[list[View], bool]:
     """Those worth measuring, and whether the plain view still is."""
     part, unit, views, keeps_plain = plain.part, plain.unit, [], True
     context, dense = part.prepared.context, part.prepared.entries.positions is None
+    survey = plain.survey
     mean, nonzeros = survey[native.MEAN], survey[native.NONZEROS]
-    least = min(max(_MEAN_VALUES / part.size, _MEAN_SHARE), 0.5) * survey[native.ENERGY]
-    if dense and part.size > 1 and mean * mean * part.size > least:
+    if dense and _has_mean(survey, part.size):
         offset = min(abs(mean * unit), float(np.finfo(context.dtype.working).max))
         offset = float(context.dtype.working.type(math.copysign(offset, mean)))
         views += [View(part, unit, offset)] if offset else []

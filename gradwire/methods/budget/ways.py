@@ -16,7 +16,7 @@ from .coded import UNSENT, Coded
 from .curves import Curves, log_odds, log_sizes
 from .effort import Effort
 from .exactly import TINY, VERY_FEW, exact_ways
-from .group import Group, Measured
+from .group import Group
 from .parts import Part, in_batches
 from .state import ERROR_BIAS, HISTORY_FIELDS, SIZE_BIAS, WAITED
 
@@ -34,37 +34,49 @@ class Ways:
     results, of which the first sends nothing."""
 
     def __init__(self, parts: list[Part], effort: Effort, overwrite: bool, threads: int) -> None:
-        batches = sorted(in_batches(parts), key=lambda batch: -batch[0].size)
+        ordered = sorted(in_batches(parts), key=lambda batch: -batch[0].size)
         keep = sum([part.size for part in parts]) <= _KEEP_UP_TO
         tasks = [
-            partial(Group, batch, effort, overwrite, keep or len(batch) > 1) for batch in batches
+            partial(Group, batch, effort, overwrite, keep or len(batch) > 1) for batch in ordered
         ]
         self.groups = groups = list(run_in_order(tasks, threads))
         self.all = [part for group in groups for part in group.parts]
         self.firsts = list(accumulate([len(group.parts) for group in groups], initial=0))
-        self._first_views = list(accumulate([group.views for group in groups], initial=0))
-        for group, part, view in zip(groups, self.firsts, self._first_views, strict=False):
-            group.measured.parts[:] += part
-            group.measured.fields[:, native.MATRIX] += view
-        each = zip(*[group.measured for group in groups], strict=True)
-        self._measured = measured = Measured(*map(np.concatenate, each))
-        self._views = measured.fields[:, native.MATRIX].astype(np.intp)
+        batches = [
+            (one, first)
+            for group, first in zip(groups, self.firsts, strict=False)
+            for one in group.measured
+        ]
+        self._fields, self._sizes, self._odds, self._terms = map(
+            np.concatenate, zip(*[one[:4] for one, _ in batches], strict=True)
+        )
+        self._view_owners = np.array([first + n for one, first in batches for n in one.owners])
+        firsts = list(accumulate([len(one.owners) for one, _ in batches[:-1]], initial=0))
+        self._views = self._fields[:, native.MATRIX].astype(np.intp)
+        self._views += np.array(firsts).repeat( [len(one.fields) for one, _ in batches])
+        counts = [sum([len(one.owners) for one in group.measured]) for group in groups]
+        self._first_views = list(accumulate(counts, initial=0))
+        for group in groups:
+            group.measured.clear()
         # A view's curves with factors rest on the same guesses, and that without on others.
-        self._kinds = 2 * self._views + (measured.fields[:, native.RANK] > 0)
+        self._kinds = 2 * self._views + (self._fields[:, native.RANK] > 0)
         self.measured = np.zeros(len(self._views), bool)
+        self._measured_sizes = np.zeros(len(self._views))
         self.forecasts = self.unsent = len(self._views)
         self.survey = np.concatenate([group.survey for group in groups])
-        self.log_energies = np.concatenate([group.log_energies for group in groups])
+        self.log_energies = np.array([one for group in groups for one in group.log_energies])
         self.live = self.log_energies > -np.inf
         self.history = _histories(self.all)
+        self.is_warm = all([part.warm.history is not None for part in self.all])
         self._copies = np.array([part.prepared.copies for part in self.all], float)
         self.known: list[Coded] = [UNSENT]
         self._known_owners: list[int] = []
         self.tried = ~self.live
-        tiny = np.array([part.size for part in self.all]) <= TINY
-        self._try_exact(
-            np.flatnonzero(tiny | (self.survey[:, native.DISTINCT] <= VERY_FEW)).tolist()
-        )
+        self.counts = np.array([part.size for part in self.all])
+        distinct = self.survey[:, native.DISTINCT]
+        # A short vector has few distinct values for no better reason than that.
+        distinct[4 * distinct > self.counts] = native.MOST_DISTINCT + 1
+        self._try_exact(np.flatnonzero((self.counts <= TINY) | (distinct <= VERY_FEW)).tolist())
         self._tabulate()
         owners = self._owners[: self.forecasts]
         self.curves.size_biases[: self.forecasts] = self.history[owners, SIZE_BIAS]
@@ -79,18 +91,21 @@ class Ways:
                 self._known_owners += [place] * len(found)
 
     def _tabulate(self) -> None:
-        measured, known, count = self._measured, self.known, len(self.all)
+        known, count = self.known, len(self.all)
         sizes = log_sizes(np.array([one.size for one in known], float))
         odds = log_odds(np.array([one.error for one in known], float))
-        origins = measured.log_units[self._views] - native.UNIT_POINT
+        origins = 2 * np.log2(self._fields[:, native.STEP_UNIT]) - native.UNIT_POINT
+        origins += self._terms[self._views, native.LOG_UNIT]
         self.curves = Curves(
-            _with_points(measured.sizes, sizes),
-            _with_points(measured.odds, odds),
+            _with_points(self._sizes, sizes),
+            _with_points(self._odds, odds),
             np.append(origins, np.zeros(len(known))),
         )
         # These sizes are true to the byte, which float32 could not hold.
         self.curves.size_biases[self.forecasts :] = sizes - sizes.astype(np.float32) - 1e-12
-        self._owners = np.concatenate([measured.parts[self._views], [count, *self._known_owners]])
+        self._owners = np.concatenate(
+            [self._view_owners[self._views], [count, *self._known_owners]]
+        )
         order = self._owners.argsort(kind="stable")[:-1]
         owners = self._owners[order]
         columns = np.arange(len(order)) - owners.searchsorted(owners)
@@ -130,15 +145,18 @@ class Ways:
         """Moves these forecasts through what was measured, and unmeasured others of their kinds
         with them. Gives by how much."""
         curves, count = self.curves, self.forecasts
-        self.measured[ways] = True
         sizes, odds = curves.at(ways, points)
-        sizes = log_sizes(np.array([one.size or 1 for one in results], float)) - sizes
+        found = log_sizes(np.array([one.size or 1 for one in results], float))
+        if (again := self.measured[ways]).any():
+            before = self._measured_sizes[ways[again]]
+            curves.tilt(ways[again], sizes[again], sizes[again] - before, found[again] - before)
+        self.measured[ways], self._measured_sizes[ways], sizes = True, found, found - sizes
         odds = log_odds(np.array([one.error for one in results], float)) - odds
         for biases, misses in (
             (curves.size_biases, sizes),
             (curves.error_biases, odds.clip(-20, 20)),
         ):
-            shared = np.zeros(2 * len(self._measured.parts))
+            shared = np.zeros(2 * len(self._terms))
             shared[self._kinds[ways]] = misses.clip(-_SHARED_BIAS, _SHARED_BIAS)
             biases[:count] += shared[self._kinds] * ~self.measured
             biases[ways] += misses
@@ -152,12 +170,14 @@ class Ways:
         self.curves.size_biases[: self.forecasts] += size_bias * chosen
         self.curves.error_biases[: self.forecasts] += error_bias * chosen
 
-    def orders(self, ways: Array, points: Array, chosen_at: Array) -> list[Orders]:
-        """For each group, to code these points of forecasts. Contexts suit the points
+    def orders(
+        self, groups: list[int], ways: Array, points: Array, chosen_at: Array
+    ) -> list[Orders]:
+        """For each of these groups, to code these points of forecasts. Contexts suit the points
         `chosen_at`."""
-        measured, count = self._measured, len(self._measured.parts)
-        views, fields = self._views[ways], measured.fields[ways]
-        units, ranks = measured.step_units[views], fields[:, native.RANK]
+        terms, count = self._terms, len(self._terms)
+        views, fields = self._views[ways], self._fields[ways]
+        units, ranks = fields[:, native.STEP_UNIT], fields[:, native.RANK]
         steps = units * np.exp2((points - native.UNIT_POINT) / 2)
         orders = Orders(
             np.zeros(count, bool),
@@ -171,12 +191,15 @@ class Ways:
         settings = orders.settings.T
         settings[native.STEP, views] = steps * fields[:, native.WITH_GRID]
         settings[native.CHOSEN_STEP, views] = units * np.exp2((chosen_at - native.UNIT_POINT) / 2)
-        settings[native.SPREAD], settings[native.MUST_SEND, views] = measured.spreads, ranks == 0
+        settings[native.SPREAD], settings[native.MUST_SEND, views] = (
+            terms[:, native.ENTRY_SPREAD],
+            ranks == 0,
+        )
         settings[native.MAY_USE_TRELLIS, views] = (
-            settings[native.CHOSEN_STEP, views] > measured.trellis_steps[views]
+            settings[native.CHOSEN_STEP, views] > terms[views, native.TRELLIS_STEP]
         )
         edges = self._first_views
-        return [orders.only(slice(edges[n], edges[n + 1])) for n in range(len(self.groups))]
+        return [orders.only(slice(edges[n], edges[n + 1])) for n in groups]
 
 
 def _with_points(curves: Array, points: Array) -> Array:
