@@ -622,13 +622,11 @@ def fit_scales_scratch(rows: int, columns: int) -> int: ...
 def fit_all_scales(
     values: NDArray[np.float32],
     shapes: NDArray[np.uint64 | np.int64],
-    steps: NDArray[np.float64],
     scales: NDArray[np.float32],
     magnitudes: NDArray[np.float64],
     scratch: NDArray[np.float32],
 ) -> int:
-    """The same for each matrix of a batch whose step is not zero. `magnitudes` gets both fields of
-    each one's result."""
+    """The same for each matrix of a batch. `magnitudes` gets both fields of each one's result."""
 
 def choose_contexts(
     scales: NDArray[np.float32],

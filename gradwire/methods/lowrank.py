@@ -12,11 +12,11 @@ from ..format.wire.limits import MAX_ENTRIES
 from ..tensors.dtypes import F32, Array
 from ..tensors.statistics import require_finite
 from ..threads import run_in_order
-from .budget.effort import EFFORTS
+from .budget.analysis import Surveyed
+from .budget.effort import EFFORTS, most_directions
 from .budget.factors import Factors
-from .budget.matrices import Matrices, most_directions
 from .budget.parts import Part, in_batches, layouts_of, parts_of
-from .budget.state import WarmStart, joined
+from .budget.state import WarmStart, stacked
 from .budget.views import View
 from .plan import Plan
 from .prepared import Prepared
@@ -67,14 +67,14 @@ class LowRank(Layered):
             return prepared.exact()
         layer = [one for segments, _ in found for one in segments or ()]
         plan = prepared.plan([layer] if layer else [], sparse=not layer)
-        plan.state = WarmStart(joined([basis for _, basis in found]))
+        plan.state = WarmStart(stacked([basis for _, basis in found]))
         return plan
 
     def _factored(self, parts: Sequence[Part]) -> list[tuple[list[bytes] | None, Array | None]]:
         """Each part's segments and basis. Only values near the ends of the working type's range
         leave no scale for the factors, and then there are no segments."""
         matrices, rows, columns = (
-            Matrices([View(part) for part in parts]),
+            Surveyed([View(part) for part in parts]),
             parts[0].rows,
             parts[0].columns,
         )
@@ -93,21 +93,16 @@ class LowRank(Layered):
             np.maximum(energies - held, energies * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE
         )
         steps = np.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * (rows + columns)))
-        each = (
-            matrices.views,
-            energies,
-            Factors(matrices, ranks, steps).segments(),
-            matrices.bases(),
-        )
+        each = matrices.views, energies, Factors(matrices, ranks, steps).segments()
         return [
-            (segments if not energy or (segments and view.can_be_factored) else None, basis)
-            for view, energy, segments, basis in zip(*each, strict=True)
+            (segments if not energy or (segments and view.can_be_factored) else None, view.basis())
+            for view, energy, segments in zip(*each, strict=True)
         ]
 
 
-def _strongest_lines(matrices: Matrices, count: int) -> Array:
+def _strongest_lines(matrices: Surveyed, count: int) -> Array:
     """Bases of the shorter side that pick out the rows, or columns, with the largest norms."""
-    rows, columns = matrices.shapes[0]
+    rows, columns = matrices.shapes[:2]
     energies = matrices.energies.reshape(-1, rows + columns)
     energies = energies[:, :rows] if rows <= columns else energies[:, rows:]
     bases = np.zeros((len(energies), count, energies.shape[1]), F32)

@@ -77,14 +77,14 @@ int64_t gw_fit_scales(f32_in matrix, size_t columns, f32_out scales, f32_out scr
     return 0;
 }
 
-int64_t gw_fit_all_scales(f32_in values, u64_in shapes, f64_in steps, f32_out scales,
-                          f64_out magnitudes, f32_out scratch) {
+int64_t gw_fit_all_scales(f32_in values, u64_in shapes, f32_out scales, f64_out magnitudes,
+                          f32_out scratch) {
     while (shapes.n) {
         const shape s = TAKE_SHAPE(shapes);
         const f32_in matrix = ARRAY(f32_in, TAKE(values, s.size), s.size);
         const f32_out own = ARRAY(f32_out, TAKE(scales, s.rows + s.columns), s.rows + s.columns);
         gw_magnitudes found = {0, 0};
-        if (*TAKE(steps, 1)) REQUIRE(!gw_fit_scales(matrix, s.columns, own, scratch, &found));
+        REQUIRE(!gw_fit_scales(matrix, s.columns, own, scratch, &found));
         double *out = TAKE(magnitudes, 2);
         out[0] = found.largest, out[1] = found.energy;
     }

@@ -1,5 +1,7 @@
-"""`Batch`: coding the views of some `Matrices`, as often as rate control asks."""
+"""`Batch`: coding some views together, each in the way that rate control has chosen for it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,151 +15,114 @@ from .matrices import Matrices
 from .terms import offset_segments
 from .views import View
 
+# Stands for a probed grid's fields, which the probe does not count.
+_GRID_FIELDS = bytes(16)
+
 
 class Orders(NamedTuple):
-    """A row of each for each view. A view is coded if it is `chosen`, and has a grid if its
-    `settings` have a step."""
+    """A row of each for each view. It has a grid if its `settings` have a step."""
 
-    chosen: Array
     ranks: Array
     factor_steps: Array
     settings: Array
 
     def only(self, views: slice) -> "Orders":
-        return Orders(*(field[views] for field in self))
-
-
-class Attempt(NamedTuple):
-    """One coding of a batch. `coded` has each chosen view's place and result."""
-
-    factors: Factors | None
-    grids: Grids | None
-    coded: list[tuple[int, Coded]]
+        return Orders(self.ranks[views], self.factor_steps[views], self.settings[views])
 
 
 class Batch:
-    """`open` takes factors off the values, and `code` puts what they leave on grids.
+    """It takes the factors off at once. `code` then puts what they leave on grids.
 
-    With `overwrite` the parts' own values may hold what is left, which saves an `Encoder` a pass
-    over memory. `close` then puts them back, to within rounding.
+    With `overwrite` a lone part's own values may hold what is left, which saves an `Encoder` a pass
+    over memory. The part can then put them back, to within rounding.
     """
 
-    def __init__(self, matrices: Matrices, overwrite: bool) -> None:
-        self.matrices, self._overwrite = matrices, overwrite
+    def __init__(self, views: Sequence[View], orders: Orders, overwrite: bool) -> None:
+        self.views, self._matrices, self._overwrite = views, Matrices(views), overwrite
         self._factors: Factors | None = None
-        self._residual: Array | None = None
-        self._scales: Scales | None = None
+        self._factor_segments: list[list[bytes]] = [[]] * len(views)
+        if any(orders.ranks.tolist()):
+            self._factors = Factors(self._matrices, orders.ranks, orders.factor_steps)
+            self._factor_segments = self._factors.segments()
+        self._left: Array | None = self._less_factors()
+        self._scales: Scales | None = Scales(self._matrices, self._left)
 
-    def open(self, orders: Orders) -> None:
-        ranks = orders.ranks
-        self._factors = (
-            Factors(self.matrices, ranks, orders.factor_steps) if any(ranks.tolist()) else None
-        )
-        self._factor_segments = self._factors.segments() if self._factors else [[]] * len(ranks)
-        # A view with no grid is measured too, since that gives its error.
-        self._scales = Scales(self.matrices, self._less(self._factors), orders.chosen * 1.0)
+    def _less_factors(self) -> Array:
+        for view in self.views:
+            view.part.restore()
+        left = values = self._matrices.load()
+        if self._factors and values is (part := self.views[0].part).values:
+            if self._overwrite:
+                part.undo = self._undo = partial(self._factors.add, 1, values, values)
+            else:
+                left = np.empty_like(values)
+        if self._factors:
+            self._factors.add(-1, values, left)
+        return left
 
-    def _less(self, factors: Factors | None) -> Array:
-        self._residual = values = self.matrices.values()
-        if factors:
-            self._residual = (
-                values if self._overwrite or not self._is_parts(values) else np.empty_like(values)
-            )
-            factors.add(-1, values, self._residual)
-        self._factors = factors
-        return self._residual
-
-    def _is_parts(self, values: Array | None) -> bool:
-        return values is self.matrices.views[0].part.values
-
-    def close(self) -> None:
-        """Lets go of whatever is as large as the values."""
-        if self._factors and self._residual is not None:
-            if self._is_parts(self._residual):
-                self._factors.add(1, self._residual, self._residual)
-            self.matrices.release()
-        self._factors = self._residual = self._scales = None
-
-    def rest(self, keep: bool) -> None:
-        """Until it is coded again or finished, it keeps only what takes no memory, or all."""
-        if not keep and not self._is_parts(self._residual):
-            self.close()
-            self.matrices.release()
-
-    @property
-    def is_open(self) -> bool:
-        return self._scales is not None
-
-    def probe(self, orders: Orders) -> tuple[int, Coded] | None:
-        """A forecast of `code` for a large matrix, good to about a hundredth."""
+    def probe(self, orders: Orders) -> Coded | None:
+        """A forecast of `code` for a lone, large matrix, good to about a hundredth."""
         assert self._scales
-        settings, views = orders.settings, self.matrices.views
-        if len(views) > 1 or not settings[0, native.STEP] or not views[0].is_range:
+        (view,), (settings,) = self.views, orders.settings
+        if not settings[native.STEP] or not (found := self._scales.probe(settings)):
             return None
-        if not (found := self._scales.probe(settings[0])):
-            return None
-        coded = self._coded(views[0], self._factor_segments[0], [bytes(16)], found[1])
-        return 0, Coded(coded.layers, coded.size + round(found[0]), coded.error)
+        coded = _coded(view, self._factor_segments[0], [_GRID_FIELDS], found[1])
+        coded.size += round(found[0])
+        return coded
 
-    def code(self, orders: Orders) -> Attempt:
+    def code(self, orders: Orders) -> list[Coded]:
         assert self._scales
-        views, grids = self.matrices.views, Grids(self._scales, orders.settings)
-        each = (
-            orders.chosen.tolist(),
-            views,
-            self._factor_segments,
-            grids.segments(),
-            grids.errors.tolist(),
+        grids, self._scales, views = Grids(self._scales, orders.settings), None, self.views
+        results = list(
+            map(_coded, views, self._factor_segments, grids.segments(), grids.errors.tolist())
         )
-        coded = [
-            (place, self._coded(view, factors, grid, error))
-            for place, (chosen, view, factors, grid, error) in enumerate(zip(*each, strict=True))
-            if chosen
-        ]
-        return Attempt(self._factors, grids, coded)
+        if not self._overwrite or views[0].dtype.is_narrow:
+            self._left = None
+        if views[0].part.prepared.context.needs_reconstruction and views[0].dtype.working == F32:
+            self._grids = grids
+            for place, (view, coded) in enumerate(zip(views, results, strict=True)):
+                # Otherwise the kernels would not compute what a decoder does.
+                if view.unit == 1 and not (view.offset and view.dtype.is_narrow):
+                    coded.source = self, place
+        return results
 
-    @staticmethod
-    def _coded(view: View, factors: list[bytes], grid: list[bytes], error: float) -> Coded:
-        layers = offset_segments(view) if view.offset else (), factors, grid
-        return Coded.of(view.part, layers, error * view.relative)
-
-    def subtract(self, attempt: Attempt, feedback: bool) -> list[float | None]:
-        """The sum of squares that is left of each coded view; with `feedback`, the part's values
-        become what is left. None where the kernels do not compute what a decoder would."""
-        views, factors, grids = self.matrices.views, attempt.factors, attempt.grids
-        assert grids
-        if views[0].dtype.is_narrow:
-            self.close()
-            left, energies = self._less_narrowed(factors, grids)
+    def subtract(self, places: list[int]) -> list[float]:
+        """The sum of squares that its results leave of these views. With feedback, their parts'
+        values become what is left."""
+        views, ends, part = self.views, self._matrices.ends, self.views[0].part
+        feedback, left, self._left = part.prepared.context.feedback, self._left, None
+        if part.dtype.is_narrow:
+            left, energies = self._less_narrowed()
         else:
-            if factors is not self._factors or self._residual is None:
-                self.close()
-                self._less(factors)
-            assert self._residual is not None
-            left = self._residual
-            left = left.copy() if self._is_parts(left) and not feedback else left
-            energies = grids.add(-1, left).tolist()
-        self._factors = self._residual = self._scales = None
-        self.matrices.release()
-        ends = self.matrices.ends
-        found: list[float | None] = []
-        for place, _ in attempt.coded:
+            if left is None or (
+                left is part.values and part.undo is not (self._factors and self._undo)
+            ):
+                left = self._less_factors()
+            left = left.copy() if left is part.values and not feedback else left
+            energies = self._grids.add(-1, left)
+        for place in places:
             view = views[place]
-            direct = view.unit == 1 and not (view.offset and view.dtype.is_narrow)
-            direct = direct and view.dtype.working == F32
-            found.append(energies[place] if direct else None)
-            if direct and feedback and left is not view.part.values:
+            if left is view.part.values:
+                view.part.undo = None
+            elif feedback:
+                view.part.restore()
                 view.put(left[ends[place] - view.size : ends[place]])
-        return found
+        return list(energies[places].tolist())
 
-    def _less_narrowed(self, factors: Factors | None, grids: Grids) -> tuple[Array, list[float]]:
-        values = self.matrices.values()
-        sums = np.zeros(values.size, F32)
-        if factors:
-            factors.add(1, sums, sums)
-        grids.add(1, sums)
-        left = widen(narrow(sums, self.matrices.views[0].dtype))
+    def _less_narrowed(self) -> tuple[Array, Array]:
+        for view in self.views:
+            view.part.restore()
+        values = self._matrices.load()
+        sums, energies = np.zeros(values.size, F32), np.empty(len(self.views))
+        if self._factors:
+            self._factors.add(1, sums, sums)
+        self._grids.add(1, sums)
+        left = widen(narrow(sums, self.views[0].dtype))
         np.subtract(values, left, left)
-        energies = np.empty(len(self.matrices.views))
-        native.energy_of_each(left, np.array(self.matrices.ends, I64), energies)
-        return left, energies.tolist()
+        native.energy_of_each(left, np.array(self._matrices.ends, I64), energies)
+        return left, energies
+
+
+def _coded(view: View, factors: list[bytes], grid: list[bytes], error: float) -> Coded:
+    layers = offset_segments(view) if view.offset else (), factors, grid
+    return Coded.of(view.part, layers, error * view.relative)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from ..prepared import Prepared
 from ..segments import encode_segment
 from .parts import Part
 
+if TYPE_CHECKING:
+    from .batch import Batch
+
 # A part's segments in each `add` layer that a tensor may have: offset, factors, and the rest. Each
 # is written as if for the first layer, since those that no part uses are left out.
 Layers = tuple[Sequence[bytes], Sequence[bytes], Sequence[bytes]]
@@ -29,10 +33,12 @@ class Coded:
     """`size` is the bytes that one copy adds to the message, or a few more. `error` is relative to
     the part's energy. A whole tensor that is coded exactly has a `plan` in place of layers."""
 
-    __slots__ = ("error", "layers", "plan", "size")
+    __slots__ = ("error", "layers", "plan", "size", "source")
 
     def __init__(self, layers: Layers, size: int, error: float, plan: Plan | None = None) -> None:
         self.layers, self.size, self.error, self.plan = layers, size, error, plan
+        # The batch that can subtract it without decoding it, and its place there.
+        self.source: tuple[Batch, int] | None = None
 
     @classmethod
     def of(cls, part: Part, layers: Layers, error: float) -> "Coded":
@@ -138,5 +144,6 @@ def true_error(part: Part, coded: Coded) -> float:
     """By decoding, so that it holds whatever the dtype's rounding and the base do."""
     if coded.plan or coded is UNSENT:
         return coded.error
+    part.restore()
     unit, energy = true_energy(part)
     return products(*compared(part, coded), unit)[2] / energy

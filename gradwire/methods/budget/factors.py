@@ -9,9 +9,9 @@ from ...format.segment import segment_fields
 from ...format.values import LowRankBlock
 from ...format.values.lowrank import write_lowrank_blocks
 from ...format.wire.limits import MAX_ENTRIES
-from ...tensors.dtypes import F32, U8, U16, U32, Array
+from ...tensors.dtypes import F32, I64, U8, U16, U32, Array
 from . import constants
-from .matrices import Matrices
+from .matrices import Matrices, joined
 from .stream_table import StreamTable
 from .views import stored
 
@@ -24,15 +24,18 @@ class Factors:
 
     def __init__(self, matrices: Matrices, ranks: Array, steps: Array) -> None:
         self._views, self._shapes, self.ranks = matrices.views, matrices.shapes, ranks.copy()
-        count, most = len(ranks), int(ranks.max())
-        self._scratch_size = native.lowrank_expand_scratch(
-            most, max([v.columns for v in self._views])
+        views, count, most = matrices.views, len(ranks), max(ranks.tolist())
+        found = np.array([view.strengths.size for view in views], I64)
+        directions = (
+            joined([view.directions for view in views]),
+            joined([view.strengths for view in views]),
         )
+        self._scratch_size = native.lowrank_expand_scratch(most, matrices.longest)
         self._scales, self._weights = np.empty(count, F32), np.empty(most * count, U16)
         self._codes = np.empty(most * matrices.lines, U16)
         self._streams = StreamTable(2 * count, matrices.lines + 2 * most * count)
         native.round_factors(
-            *(self._shapes, matrices.ranks, matrices.directions, matrices.strengths, self.ranks),
+            *(self._shapes, found, *directions, self.ranks),
             *(steps, constants.for_kernels(), self._scales, self._weights, self._codes),
             *self._streams.arrays(),
             np.empty(native.round_factors_scratch(matrices.longest), F32),

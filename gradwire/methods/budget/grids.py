@@ -26,12 +26,12 @@ _PROBE_SHARES, _PROBE_ROWS, _PROBE_VALUES = (24, 12, 6), 24, 1 << 14
 
 
 class Scales:
-    """The scales of a residual's rows and columns, for the views that have a step.
+    """The scales of a residual's rows and columns.
 
     A view that is too large for a segment is cut into bands, and then has its batch to itself.
     """
 
-    def __init__(self, matrices: Matrices, residual: Array, steps: Array) -> None:
+    def __init__(self, matrices: Matrices, residual: Array) -> None:
         self.matrices, self.residual = matrices, residual
         self.shapes, self.views, self.lines = matrices.shapes, matrices.views, matrices.lines
         self.starts = [0] * len(self.views)
@@ -43,8 +43,7 @@ class Scales:
             self.starts = [top * view.columns for top in accumulate(heights[:-1], initial=0)]
         self.scales, self.sizes = np.empty(self.lines, F32), np.empty((len(self.views), 2))
         scratch = np.empty(matrices.scratch_size, F32)
-        steps = self.for_bands(steps)
-        native.fit_all_scales(residual, self.shapes, steps, self.scales, self.sizes, scratch)
+        native.fit_all_scales(residual, self.shapes, self.scales, self.sizes, scratch)
 
     def for_bands(self, rows: Array) -> Array:
         return rows if len(rows) == len(self.views) else rows.repeat(len(self.views), 0)
@@ -53,7 +52,7 @@ class Scales:
         """The bytes and squared error of a batch's only view, from some of its rows."""
         size = error = 0.0
         at, fitted = 0, constants.for_kernels()
-        for band, (rows, columns) in enumerate(self.shapes.tolist()):
+        for band, (rows, columns) in enumerate(self.shapes.reshape(-1, 2).tolist()):
             least = max(_PROBE_ROWS, _PROBE_VALUES // columns)
             if not (share := next((one for one in _PROBE_SHARES if rows // one >= least), 0)):
                 return None
@@ -73,7 +72,7 @@ class Scales:
 
 class Grids:
     """`settings` has a row for each view, as the kernel `round_to_grids` describes them. `errors`
-    are squared, for each view that has a step."""
+    are squared."""
 
     def __init__(self, scales: Scales, settings: Array) -> None:
         self._views, self._shapes, self._starts = scales.views, scales.shapes, scales.starts
@@ -119,7 +118,16 @@ class Grids:
             gaps, gap_ends = self._gaps[: table[-1]], table.tolist()
             lists = write_streams(gaps, table, Delta.width, context.coder, decaying=True)
         as_gaps, segments = ENCODINGS[context.index_encoding] is Delta, list[list[bytes]]()
-        each = views, self._starts, self._shapes.tolist(), counts, listed, gap_ends, lists, blocks
+        each = (
+            views,
+            self._starts,
+            self._shapes.reshape(-1, 2).tolist(),
+            counts,
+            listed,
+            gap_ends,
+            lists,
+            blocks,
+        )
         for view, at, (rows, columns), count, is_list, end, index, block in zip(*each, strict=True):
             start, span, size = (
                 view.part.start + at,

@@ -1,7 +1,7 @@
 """Cutting tensors into parts: ranges that are coded apart, each seen as one matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Protocol, TypeVar
@@ -24,8 +24,7 @@ _STACKED_FROM = 16
 _FOLD, _FOLD_FROM, _RAGGED_FROM = 64, 1 << 12, 1 << 14
 # Copying a smaller matrix into a batch costs less than calling the kernels for it alone would. A
 # batch's values, and what is made of them, should stay in the cache.
-_BATCHED_UP_TO, _BATCH_VALUES = 1 << 17, 1 << 19
-_FIRST_SHARE, _LEAST_BATCH_VALUES = 0.7, 1 << 16
+BATCHED_UP_TO, _BATCH_VALUES = 1 << 17, 1 << 19
 
 # How many matrices a tensor is seen as, and the rows and columns of each.
 Layout = tuple[int, int, int]
@@ -40,8 +39,21 @@ class Part:
 
     __slots__ = (
         *("columns", "count", "dtype", "is_matrix", "place", "prepared", "record_bytes", "rows"),
-        *("saved_bytes", "size", "start", "values", "warm"),
+        *(
+            "log_energy",
+            "number",
+            "saved_bytes",
+            "size",
+            "start",
+            "survey",
+            "undo",
+            "values",
+            "warm",
+        ),
     )
+    # Its place among all the parts under its budget, and its plain view's survey.
+    number: int
+    survey: list[float]
 
     def __init__(
         self, prepared: Prepared, start: int, rows: int, columns: int, is_matrix: bool
@@ -55,6 +67,14 @@ class Part:
         number = (prepared.tied[-1] if prepared.tied else context).number
         self.record_bytes = HEADER_BYTES + len(varint(number))
         self.saved_bytes = self.record_bytes if whole and not prepared.patch else 0
+        self.log_energy = -math.inf
+        # Set while its values are overwritten with what some factors leave of them.
+        self.undo: Callable[[], None] | None = None
+
+    def restore(self) -> None:
+        if self.undo:
+            self.undo()
+            self.undo = None
 
     @property
     def positions(self) -> Array | None:
@@ -85,7 +105,7 @@ def parts_of(prepared: Prepared, layout: Layout) -> list[Part]:
         return []
     if positions is not None:
         parts = _of_entries(prepared, positions)
-    elif min(rows, columns) < (4 if size > _BATCHED_UP_TO else 2) or columns > MAX_ENTRIES:
+    elif min(rows, columns) < (4 if size > BATCHED_UP_TO else 2) or columns > MAX_ENTRIES:
         parts = _of_vector(prepared, size)
     elif count == 1:
         return [Part(prepared, 0, rows, columns, True)]
@@ -123,18 +143,15 @@ T = TypeVar("T", bound=Sized)
 
 def in_batches(matrices: Sequence[T]) -> list[Sequence[T]]:
     """Each large one alone, and the small ones of a dtype together."""
-    # A last, smaller batch can make up for what the forecasts of those before it missed.
-    small = sum([one.size for one in matrices if one.size <= _BATCHED_UP_TO])
-    most = min(max(int(_FIRST_SHARE * small), _LEAST_BATCH_VALUES), _BATCH_VALUES)
     batches: list[Sequence[T]] = []
     filling: dict[DType, list[T]] = {}
     totals: dict[DType, int] = {}
     for one in matrices:
-        if one.size > _BATCHED_UP_TO:
+        if one.size > BATCHED_UP_TO:
             batches.append([one])
             continue
         dtype = one.dtype
-        if totals.get(dtype, most) >= most:
+        if totals.get(dtype, _BATCH_VALUES) >= _BATCH_VALUES:
             filling[dtype], totals[dtype] = [], 0
             batches.append(filling[dtype])
         filling[dtype].append(one)

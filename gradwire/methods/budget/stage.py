@@ -50,8 +50,8 @@ class Budget(Layered):
             for one in tensors
         }
         values = sum([one.context.size * one.copies for one in tensors])
-        effort = EFFORTS[self.effort]
-        message = Message(floats, effort, self.error is not None) if floats else None
+        rate = self.bits or 8 * (self.bytes or 0) / max(values, 1)
+        message = Message(floats, EFFORTS[self.effort].at_rate(rate)) if floats else None
         found: list[Plan] = []
         if self.error is None:
             sizes = {one: size_of(plan, one) for one, plan in plans.items()}

@@ -34,8 +34,10 @@ class WarmStart(NamedTuple):
         return {name: one for name, one in zip(self._fields, self, strict=True) if one is not None}
 
 
-def joined(bases: list[Array | None]) -> Array | None:
+def stacked(bases: list[Array | None]) -> Array | None:
     """The bases of a stack's matrices, with zeros for those that have none."""
+    if len(bases) == 1:
+        return bases[0]
     if not (size := max([0 if one is None else one.size for one in bases])):
         return None
     return np.concatenate([np.zeros(size, F32) if one is None else one for one in bases])

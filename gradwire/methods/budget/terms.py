@@ -19,11 +19,6 @@ _DENSE_SHARE = 0.7
 _FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float8_e4m3fn": 3, "float8_e5m2": 2}
 
 
-def log_energy(view: View) -> float:
-    energy = view.survey[native.ENERGY]
-    return math.log2(energy) + 2 * math.log2(view.unit) if energy else -math.inf
-
-
 def offset_segments(view: View) -> list[bytes]:
     part, start, segments = view.part, view.part.start, []
     block = write_constant_block(np.array(view.offset, part.dtype.working))

@@ -25,6 +25,7 @@ _LEAST_FACTOR_UNIT = {4: 2.0**-96, 8: 2.0**-992}
 # So few live values may be sent as entries too, which take fewer fixed bytes than rows do.
 _FEW_ENTRIES = 1 << 14
 _SPREAD_SAMPLE = 1 << 16
+_NONE: Array = np.empty(0, F32)
 
 
 class View:
@@ -36,7 +37,7 @@ class View:
 
     __slots__ = (
         *("columns", "dtype", "is_entries", "is_range", "live_rows", "offset", "part", "places"),
-        *("relative", "rows", "size", "spread", "survey", "unit"),
+        *("directions", "strengths", "relative", "rows", "size", "spread", "survey", "unit"),
     )
     # Its row of what the kernel `survey` gave, once it is in a batch.
     survey: list[float]
@@ -59,6 +60,8 @@ class View:
             self.rows, self.columns = 1, places.size
         self.size = self.rows * self.columns
         self.dtype, self.spread = part.dtype, 1.0
+        # As the kernel `find_directions` gives them.
+        self.directions = self.strengths = _NONE
         self.is_entries = places is not None or part.prepared.entries.positions is not None
         # Whether it stands for every position of the part's range.
         self.is_range = live_rows is None and not self.is_entries
@@ -69,6 +72,13 @@ class View:
     def can_be_factored(self) -> bool:
         least = _LEAST_FACTOR_UNIT[self.dtype.working.itemsize]
         return self.part.is_matrix and self.places is None and self.unit >= least
+
+    def basis(self) -> Array | None:
+        """The directions on its shorter side, if a later search could start from them."""
+        rows, columns, middle = self.rows, self.columns, self.strengths.size * self.rows
+        if not middle or self.live_rows is not None or min(rows, columns) <= native.THIN:
+            return None
+        return (self.directions[:middle] if rows <= columns else self.directions[middle:]).copy()
 
     def values(self) -> Array:
         """The part's own array if they are that as it is."""

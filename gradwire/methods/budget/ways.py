@@ -1,8 +1,7 @@
 """`Ways`: the curves of all the parts under one budget, and what a point on one tells the coder."""
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,17 +10,16 @@ from ...tensors.dtypes import I64, Array
 from ...threads import run_in_order
 from . import constants
 from .allocate import Parts
+from .analysis import analyse
 from .batch import Orders
 from .coded import UNSENT, Coded
 from .curves import Curves, log_odds, log_sizes
 from .effort import Effort
 from .exactly import TINY, VERY_FEW, exact_ways
-from .group import Group
 from .parts import Part, in_batches
 from .state import ERROR_BIAS, HISTORY_FIELDS, SIZE_BIAS, WAITED
+from .views import View
 
-# Up to this many values in all, copies of them are kept from one stage to the next.
-_KEEP_UP_TO = 1 << 22
 # A measurement moves the other curves of its kind by at most this much, in logarithms.
 _SHARED_BIAS = 1.0
 # The exact ways are tried for a part that gets this share of the bytes that its signs and fractions
@@ -30,41 +28,30 @@ _NEARLY_EXACT, _FEW_VALUES_ERROR, _FINEST_ERROR = 0.6, 1e-3, 1e-10
 
 
 class Ways:
-    """Parts are numbered group by group. The first curves are forecasts. The rest are `known`
+    """The first curves are forecasts. The rest are `known`
     results, of which the first sends nothing."""
 
-    def __init__(self, parts: list[Part], effort: Effort, overwrite: bool, threads: int) -> None:
+    def __init__(self, parts: list[Part], effort: Effort, threads: int) -> None:
+        for number, part in enumerate(parts):
+            part.number = number
+        # The largest first, so that threads end together.
         ordered = sorted(in_batches(parts), key=lambda batch: -batch[0].size)
-        keep = sum([part.size for part in parts]) <= _KEEP_UP_TO
-        tasks = [
-            partial(Group, batch, effort, overwrite, keep or len(batch) > 1) for batch in ordered
-        ]
-        self.groups = groups = list(run_in_order(tasks, threads))
-        self.all = [part for group in groups for part in group.parts]
-        self.firsts = list(accumulate([len(group.parts) for group in groups], initial=0))
-        batches = [
-            (one, first)
-            for group, first in zip(groups, self.firsts, strict=False)
-            for one in group.measured
-        ]
-        self._fields, self._sizes, self._odds, self._terms = map(
-            np.concatenate, zip(*[one[:4] for one, _ in batches], strict=True)
-        )
-        self._view_owners = np.array([first + n for one, first in batches for n in one.owners])
-        firsts = list(accumulate([len(one.owners) for one, _ in batches[:-1]], initial=0))
+        tasks = [partial(analyse, batch, effort) for batch in ordered]
+        batches = [one for own in run_in_order(tasks, threads) for one in own]
+        columns = zip(*[one[:4] for one in batches], strict=True)
+        self._fields, self._sizes, self._odds, self._terms = map(np.concatenate, columns)
+        self.all, self.views = parts, [view for one in batches for view in one.views]
+        self._view_owners = np.array([view.part.number for view in self.views])
+        firsts = np.cumsum([0] + [len(one.views) for one in batches[:-1]])
         self._views = self._fields[:, native.MATRIX].astype(np.intp)
-        self._views += np.array(firsts).repeat( [len(one.fields) for one, _ in batches])
-        counts = [sum([len(one.owners) for one in group.measured]) for group in groups]
-        self._first_views = list(accumulate(counts, initial=0))
-        for group in groups:
-            group.measured.clear()
+        self._views += firsts.repeat([len(one.fields) for one in batches])
         # A view's curves with factors rest on the same guesses, and that without on others.
         self._kinds = 2 * self._views + (self._fields[:, native.RANK] > 0)
         self.measured = np.zeros(len(self._views), bool)
         self._measured_sizes = np.zeros(len(self._views))
         self.forecasts = self.unsent = len(self._views)
-        self.survey = np.concatenate([group.survey for group in groups])
-        self.log_energies = np.array([one for group in groups for one in group.log_energies])
+        self.survey = np.array([part.survey for part in parts])
+        self.log_energies = np.array([part.log_energy for part in parts])
         self.live = self.log_energies > -np.inf
         self.history = _histories(self.all)
         self.is_warm = all([part.warm.history is not None for part in self.all])
@@ -113,6 +100,7 @@ class Ways:
         ways[owners, columns + 1] = order
         self.parts = Parts(ways, self.log_energies, self._copies, self.history[:, WAITED])
 
+    @cached_property
     def least_exact_sizes(self) -> Array:
         """A low guess for each part: its signs and fractions, or half of what tells few values
         apart."""
@@ -130,7 +118,7 @@ class Ways:
         """Tries the exact ways of the parts that these choices bring near them. Gives if any."""
         sizes, odds = self.curves.at(ways, points)
         few = self.survey[places, native.DISTINCT] <= native.MOST_DISTINCT
-        near = np.exp2(sizes) >= _NEARLY_EXACT * self.least_exact_sizes()[places]
+        near = np.exp2(sizes) >= _NEARLY_EXACT * self.least_exact_sizes[places]
         near |= odds < np.where(few, np.log2(_FEW_VALUES_ERROR), np.log2(_FINEST_ERROR))
         if not (places := places[near & ~self.tried[places]]).size:
             return False
@@ -141,9 +129,11 @@ class Ways:
         self.curves.error_biases[:count] = old.error_biases[:count]
         return True
 
-    def correct(self, ways: Array, points: Array, results: Sequence[Coded]) -> tuple[Array, Array]:
+    def correct(
+        self, ways: Array, points: Array, results: Sequence[Coded]
+    ) -> tuple[Array, Array, Array]:
         """Moves these forecasts through what was measured, and unmeasured others of their kinds
-        with them. Gives by how much."""
+        with them. Gives by how much in size and in error, and the errors' log odds."""
         curves, count = self.curves, self.forecasts
         sizes, odds = curves.at(ways, points)
         found = log_sizes(np.array([one.size or 1 for one in results], float))
@@ -151,7 +141,8 @@ class Ways:
             before = self._measured_sizes[ways[again]]
             curves.tilt(ways[again], sizes[again], sizes[again] - before, found[again] - before)
         self.measured[ways], self._measured_sizes[ways], sizes = True, found, found - sizes
-        odds = log_odds(np.array([one.error for one in results], float)) - odds
+        found = log_odds(np.array([one.error for one in results], float))
+        odds = found - odds
         for biases, misses in (
             (curves.size_biases, sizes),
             (curves.error_biases, odds.clip(-20, 20)),
@@ -160,7 +151,7 @@ class Ways:
             shared[self._kinds[ways]] = misses.clip(-_SHARED_BIAS, _SHARED_BIAS)
             biases[:count] += shared[self._kinds] * ~self.measured
             biases[ways] += misses
-        return sizes, odds
+        return sizes, odds, found
 
     def expect(self, places: Array, size_bias: float, error_bias: float) -> None:
         """Forecasts tend to err alike, so those of these parts follow what others have shown."""
@@ -170,36 +161,27 @@ class Ways:
         self.curves.size_biases[: self.forecasts] += size_bias * chosen
         self.curves.error_biases[: self.forecasts] += error_bias * chosen
 
-    def orders(
-        self, groups: list[int], ways: Array, points: Array, chosen_at: Array
-    ) -> list[Orders]:
-        """For each of these groups, to code these points of forecasts. Contexts suit the points
-        `chosen_at`."""
-        terms, count = self._terms, len(self._terms)
-        views, fields = self._views[ways], self._fields[ways]
-        units, ranks = fields[:, native.STEP_UNIT], fields[:, native.RANK]
-        steps = units * np.exp2((points - native.UNIT_POINT) / 2)
-        orders = Orders(
-            np.zeros(count, bool),
-            np.zeros(count, I64),
-            np.ones(count),
-            np.zeros((count, native.SETTINGS)),
+    def views_of(self, ways: Array) -> list[View]:
+        return [self.views[number] for number in self._views[ways].tolist()]
+
+    def orders(self, ways: Array, points: Array, chosen_at: Array) -> Orders:
+        """To code these points of forecasts. Contexts suit the points `chosen_at`."""
+        fields, terms = self._fields[ways].T, self._terms[self._views[ways]].T
+        steps = fields[native.STEP_UNIT] * np.exp2(
+            (np.array([points, chosen_at]) - native.UNIT_POINT) / 2
         )
-        orders.chosen[views], orders.ranks[views] = True, ranks
-        least = fields[:, native.LEAST_FACTOR_STEP]
-        orders.factor_steps[views] = np.maximum(steps * constants.FITTED.factor_step, least)
-        settings = orders.settings.T
-        settings[native.STEP, views] = steps * fields[:, native.WITH_GRID]
-        settings[native.CHOSEN_STEP, views] = units * np.exp2((chosen_at - native.UNIT_POINT) / 2)
-        settings[native.SPREAD], settings[native.MUST_SEND, views] = (
-            terms[:, native.ENTRY_SPREAD],
-            ranks == 0,
+        settings = np.empty((native.SETTINGS, len(ways)))
+        settings[native.STEP], settings[native.CHOSEN_STEP] = (
+            steps[0] * fields[native.WITH_GRID],
+            steps[1],
         )
-        settings[native.MAY_USE_TRELLIS, views] = (
-            settings[native.CHOSEN_STEP, views] > terms[views, native.TRELLIS_STEP]
+        settings[native.SPREAD] = terms[native.ENTRY_SPREAD]
+        settings[native.MUST_SEND] = fields[native.RANK] == 0
+        settings[native.MAY_USE_TRELLIS] = steps[1] > terms[native.TRELLIS_STEP]
+        factor_steps = np.maximum(
+            steps[0] * constants.FITTED.factor_step, fields[native.LEAST_FACTOR_STEP]
         )
-        edges = self._first_views
-        return [orders.only(slice(edges[n], edges[n + 1])) for n in groups]
+        return Orders(fields[native.RANK].astype(I64), factor_steps, settings.T.copy())
 
 
 def _with_points(curves: Array, points: Array) -> Array:

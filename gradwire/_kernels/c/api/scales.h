@@ -12,10 +12,10 @@ int64_t gw_fit_scales(f32_in matrix, size_t columns, f32_out scales, f32_out scr
 
 size_t gw_fit_scales_scratch(size_t rows, size_t columns);
 
-/* The same for each matrix of a batch whose step is not zero. `magnitudes` gets both fields of
+/* The same for each matrix of a batch. `magnitudes` gets both fields of
  * each one's result. */
-int64_t gw_fit_all_scales(f32_in values, u64_in shapes, f64_in steps, f32_out scales,
-                          f64_out magnitudes, f32_out scratch);
+int64_t gw_fit_all_scales(f32_in values, u64_in shapes, f32_out scales, f64_out magnitudes,
+                          f32_out scratch);
 
 /* Fewer values cannot pay for contexts. */
 enum { GW_CONTEXTS_FROM = 4096 };
