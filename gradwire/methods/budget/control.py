@@ -14,7 +14,7 @@ from ...tensors.dtypes import Array
 from .allocate import at_errors
 from .coded import UNSENT, Coded
 from .curves import errors_of, log_odds
-from .ledger import Ledger
+from .ledger import NEAR_POINTS, Ledger
 from .parts import BATCHED_UP_TO
 from .settling import settle
 
@@ -24,8 +24,8 @@ _COLD_WAVE_ENDS, _WARM_WAVE_ENDS = (0.45, 0.8), (0.75,)
 # A matrix is probed if it takes this share of what is left, and the residuals of those that are
 # hold at most so many values, or one matrix.
 _PROBED_FROM, _PROBED_VALUES = 0.1, 1 << 24
-# It is probed again if its point then moves this far, or its size by this many margins.
-_PROBES, _PROBE_REACH, _TRUSTED_MOVE = 3, 0.4, 1.5
+# It is probed again if its point then moves far, or its size by this many margins.
+_PROBES, _TRUSTED_MOVE = 3, 1.0
 # The last wave aims below what is left by this share of what it has only forecasts for.
 _MARGIN = 0.03
 # At high rates a few unused bytes are much error. They may be worth this share of it, or be so few.
@@ -112,11 +112,9 @@ def _probe(ledger: Ledger, wave: Array, coming: Array, target: float, margin: fl
     for _ in range(_PROBES):
         if not (places := ledger.probe(places)).size:
             break
-        before, chosen_at = ledger.points[places], ledger.chosen_at[places]
+        before = ledger.points[places]
         ledger.allocate(coming, target, allowed)
-        # A probe speaks only for the contexts that it was made with.
-        near = np.abs(ledger.points[places] - before) < _PROBE_REACH
-        ledger.chosen_at[places[near]] = chosen_at[near]
+        near = np.abs(ledger.points[places] - before) < NEAR_POINTS
         moved = abs(float((ledger.planned[places] - ledger.spent[places]).sum()))
         if near.all() and moved <= _TRUSTED_MOVE * margin:
             break

@@ -7,7 +7,7 @@ from ...tensors.dtypes import F32, Array
 # The log odds that stand for an error of 0, and of 1.
 EXACT, UNSENT = -1000.0, 60.0
 # A change of log size that says nothing of a slope; and how much, and how far, a slope may change.
-_NOISE, _MOST_TILT, _TILT_REACH = 0.015, 3, 0.5
+_NOISE, _MOST_TILT, _TILT_REACH = 0.015, 3, 4
 
 
 def log_odds(errors: Array) -> Array:

@@ -15,6 +15,8 @@ from .parts import in_batches
 from .views import View
 from .ways import Ways
 
+# Points this near each other can do with the same contexts.
+NEAR_POINTS = 0.5
 # A forecast that was too hopeful by this much, in logarithms, may have picked the wrong way.
 _SURPRISE = 0.1
 # Beyond these logarithms of its energy, rounding to the working type may spoil a part's scales.
@@ -36,6 +38,7 @@ class Ledger:
         self.surprised = np.zeros(count, bool)
         # The last measurements: their places, and by how much they corrected size and error.
         self.misses = np.zeros(0, np.intp), np.zeros(0), np.zeros(0)
+        self._measured_ways = np.full(count, -1)
         self._setting: float | None = None
         self._opened: dict[int, Batch] = {}
 
@@ -51,8 +54,12 @@ class Ledger:
         return choice.total_lost
 
     def choose(self, places: Array, choice: Choice) -> None:
-        self.chosen[places], self.planned[places] = choice.ways, choice.spent
-        self.points[places] = self.chosen_at[places] = choice.points
+        """A measurement speaks only for the contexts that it was made with, so those stay while the
+        point is near."""
+        near = np.abs(choice.points - self.chosen_at[places]) < NEAR_POINTS
+        stay = near & (self._measured_ways[places] == choice.ways)
+        self.chosen_at[places] = np.where(stay, self.chosen_at[places], choice.points)
+        self.chosen[places], self.points[places], self.planned[places] = choice[1:4]
 
     def forecast(self, places: Array) -> Array:
         """Those whose chosen way is a forecast, and so must be coded."""
@@ -118,7 +125,7 @@ class Ledger:
         sizes, errors, odds = self.ways.correct(self.chosen[places], self.points[places], results)
         # The smaller an error, the faster it falls with size.
         self.surprised[places] |= sizes * (-0.7 * odds).clip(1, 30) + errors > _SURPRISE
-        self.misses = places, sizes, errors
+        self.misses, self._measured_ways[places] = (places, sizes, errors), self.chosen[places]
 
     def _count(self, places: Array, results: list[Coded]) -> None:
         sizes = np.array([one.size for one in results], float)

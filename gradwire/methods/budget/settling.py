@@ -8,10 +8,12 @@ import numpy as np
 
 from ...tensors.dtypes import Array
 from .coded import UNSENT, Coded
-from .ledger import Ledger
+from .ledger import NEAR_POINTS, Ledger
 
 # A miss is made up by parts that spend this many times as much.
 _LEVERAGE = 6
+# A share of the allowance that steps alone can make up.
+_SMALL_MISS = 0.1
 # Tries in which parts may change their ways, and further ones in which only their steps move.
 _FREE_TRIES, _HELD_TRIES = 6, 16
 # Another try must promise to lose no more than this share as much: if the total is wrong, if it is
@@ -51,7 +53,8 @@ class _Settling:
 
     def run(self) -> None:
         ledger, ways, good = self._ledger, self._ledger.ways, self._is_good()
-        promises = _PROMISES[0], _PROMISES[1 + (ways.counts.sum() > _SLOW_FROM)]
+        slow = int(ways.counts.sum()) > _SLOW_FROM
+        promises = _PROMISES[0], _PROMISES[1 + slow]
         for attempt in range(_FREE_TRIES):
             lost, spare = float(ledger.lost.sum()), self._aim - float(ledger.spent.sum())
             doubtful = ledger.surprised & (
@@ -65,7 +68,13 @@ class _Settling:
                 attempt + 1 == _FREE_TRIES,
                 ways.parts.ways[places],
             )
-            if last:
+            if slow and attempt < 2 and not good and abs(spare) < _SMALL_MISS * self._aim:
+                # Another way's forecast could miss by as much again.
+                places = ledger.forecast(
+                    self._able_to_make_up(abs(spare) * 2**attempt, doubtful & False)
+                )
+                allowed = ledger.chosen[places, None]
+            elif last:
                 allowed[~np.append(ways.measured, np.ones(len(ways.known), bool))[allowed]] = (
                     ways.unsent
                 )
@@ -117,7 +126,7 @@ class _Settling:
             ledger.points[places] = (start + move).clip(0, last)
             # Once the aim lies between two moves, contexts stay as they are, or a jump could hide
             # it.
-            if len(ends) == 1 and abs(move) > 0.5:
+            if len(ends) == 1 and abs(move) > NEAR_POINTS:
                 ledger.chosen_at[places] = ledger.points[places]
             ledger.code(places)
             if self._is_good():

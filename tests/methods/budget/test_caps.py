@@ -273,7 +273,9 @@ def test_equalize_gives_small_tensors_the_same_relative_error(target):
 
 
 def test_every_effort_beats_the_baseline_and_more_effort_pays():
-    x = gradient(200, 300)
+    x = sum(gradient(200, 300, seed=n) / (n + 1) for n in range(4)) + (
+        normal((200, 60)) @ normal((60, 300), seed=1) / 20
+    )
     errors = [assert_fits(x, x.size // 4, f", effort={effort}") for effort in range(4)]
     assert max(errors) < relative_error(through(x, "affine(bits=2)"), x) / 5
     assert max(errors[2:]) < errors[1] < errors[0]
