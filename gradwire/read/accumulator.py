@@ -13,6 +13,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
+import numpy as np
+
 from .._kernels import ieee
 from ..errors import InputError, MismatchError, NonFiniteError
 from ..format.parser import StoredTensor, as_bytes
@@ -28,7 +30,10 @@ from ..threads import thread_count
 from .batches import build_small
 from .decode import parse
 from .reconstruct import TensorDecoder
-from .sums import HostSum, Maximum, Sum, host_reals
+from .sums import HostSum, Maximum, SmallSum, Sum, host_reals
+
+# Beyond this many elements, torch's threads make up for the cost of calling it.
+_SMALL = 1 << 16
 
 
 class Accumulator:
@@ -70,6 +75,8 @@ class Accumulator:
         self._finite, self._on_device = nonfinite == "raise", on_device
         self._limits, self._threads = limits_or_default(limits, True), thread_count(threads)
         self._sums = {key: self._new(key, to) for key, to in self._expected.converters().items()}
+        # A copy lets go of the caller's tensors.
+        self._expected = copy.copy(self._expected)
         self._lock = threading.RLock()
         self.reset()
 
@@ -185,6 +192,8 @@ class Accumulator:
 
         if like.is_sparse:
             return SparseDeviceSum(dtype, like, to_result)
+        if dtype.is_float and like.is_cpu and like.numel() <= _SMALL:
+            return SmallSum(dtype, shape, to_result)
         return DeviceSum(dtype, like, to_result) if summed else Maximum(dtype, shape, to_result)
 
     def _check_whole(self) -> None:
@@ -225,9 +234,10 @@ class Accumulator:
                 staged[key] = self._sums[key].stage(positions, values, wide)
             # Undoing an interrupt in what follows would take a copy of every sum.
             self._changing = True
-            for key, (own, positions, values) in staged.items():
-                own.add(positions, values, factor, weight)
-                self._sums[key] = own
+            with np.errstate(all="ignore"):
+                for key, (own, positions, values) in staged.items():
+                    own.add(positions, values, factor, weight)
+                    self._sums[key] = own
             self._bounds, self._count, self._weight = bounds, self._count + 1, total
             self._spread = spread if self._spread is None else self._spread
             self._changing = False

@@ -126,6 +126,46 @@ class HostSum(Sum):
         return self.to_result(self._divided(sums, divisor, finite).reshape(self.shape))
 
 
+class SmallSum(Sum):
+    """A small float tensor under `on_device`, whose device is the CPU. It has the bits of a
+    `DeviceSum`, whose calls to torch would take longer than the arithmetic."""
+
+    def clear(self) -> None:
+        self._type = self.working
+        self._sums: Array | None = None
+
+    def convert(self, positions: Array | None, values: Array) -> tuple[Array | None, Array]:
+        return positions, widen(values)
+
+    def stage(self, positions: Any, values: Array, wide: bool) -> tuple[Self, Any, Array]:
+        target = self
+        if wide:
+            target = copy.copy(self)
+            target._type, target._sums = F64, None if self._sums is None else self._sums.astype(F64)
+        return target, positions, values.astype(target._type, copy=False)
+
+    def add(self, positions: Array | None, values: Array, factor: float, weight: float) -> None:
+        if factor != 1:
+            values *= self._type.type(factor)
+        if positions is not None:
+            self._sums = self._flat()
+            self._sums[positions] += values
+        elif self._sums is None:
+            self._sums = values
+        else:
+            self._sums += values
+
+    def total(self, shared: bool) -> Any:
+        return self.to_result((self._flat() if shared else self._flat().copy()).reshape(self.shape))
+
+    def mean(self, weight: float | None, finite: bool) -> Any:
+        assert weight
+        return self.to_result(self._divided(self._flat(), weight, finite).reshape(self.shape))
+
+    def _flat(self) -> Array:
+        return np.zeros(math.prod(self.shape), self._type) if self._sums is None else self._sums
+
+
 class Maximum(Sum):
     """An integer or bool tensor."""
 

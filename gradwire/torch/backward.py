@@ -4,17 +4,16 @@ Parameters travel in fixed groups of about a bucket's size, in a fixed order, as
 arrive. One thread sends them while the pass goes on, and the last bucket's hook waits for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 import gradwire as gw
 
-from .buckets import fill_with_nan, gradients_in
+from .buckets import fill_with_nan
 from .floats import all_finite, working_dtype
 from .reduction import Reduction
 from .shards import Shards
@@ -29,18 +28,16 @@ class BackwardPass:
     def __init__(self, reduction: Reduction, groups: Groups, scale: float) -> None:
         self.reduction, self._link, self._scale = reduction, reduction.link, scale
         self.sending: list[Future[None]] = []
-        self._unsent, self._finite = list(groups), True
+        self._unsent = list(groups)
         self._gradients: dict[str, Tensor] = {}
         self._buckets: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
         # For each GPU, the stream that wrote its gradients. The sender must queue behind that.
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._error: BaseException | None = None
 
-    def add(self, bucket: GradBucket, keys: Mapping[int, str]) -> torch.futures.Future[Tensor]:
-        """`keys` has the wire name for each parameter's id. The future waits for `release`."""
-        buffer = bucket.buffer()
-        for parameter, gradient in gradients_in(bucket):
-            self._gradients[keys[id(parameter)]] = gradient
+    def add(self, buffer: Tensor, gradients: Mapping[str, Tensor]) -> torch.futures.Future[Tensor]:
+        """Takes a bucket, and its views by wire name. The future waits for `release`."""
+        self._gradients.update(gradients)
         future: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if buffer.is_cpu else [buffer.device]
         )
@@ -62,29 +59,37 @@ class BackwardPass:
         wait(self.sending)
         for keys, shards in self._unsent:
             self._send(keys, shards)
+        finite = False
         try:
             if self._error:
                 raise self._error
+            with self._link.guard(), self._behind_gradients():
+                finite = all_finite(buffer for _, buffer in self._buckets)
             self._link.agree()
         except gw.NonFiniteError:
-            self._finite = False
+            finite = False
             for _, buffer in self._buckets:
                 fill_with_nan(buffer)
-        return self._finite
+        return finite
 
     def release(self) -> None:
         """Hands the buckets back to DDP."""
         for future, buffer in self._buckets:
             future.set_result(buffer)
 
+    @contextmanager
+    def _behind_gradients(self) -> Iterator[None]:
+        with torch.no_grad(), ExitStack() as streams:
+            for stream in self._streams.values():
+                streams.enter_context(torch.cuda.stream(stream))
+            yield
+
     def _send(self, keys: list[str], shards: Shards | None) -> None:
         # Errors come out of an exchange, so every rank stops at the same group.
         if self._error:
             return
         try:
-            with torch.no_grad(), ExitStack() as streams:
-                for stream in self._streams.values():
-                    streams.enter_context(torch.cuda.stream(stream))
+            with self._behind_gradients():
                 self._reduce({key: self._gradients[key] for key in keys}, shards)
         except BaseException as error:
             self._error = error
@@ -102,4 +107,3 @@ class BackwardPass:
         with self._link.guard():
             for key, mean in means.items():
                 gradients[key].copy_(mean if scale == 1 else mean * scale)
-            self._finite &= all_finite(gradients.values())

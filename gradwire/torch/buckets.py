@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire as gw
@@ -52,16 +51,35 @@ def as_reals(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_sparse else tensor
 
 
-def gradients_in(bucket: GradBucket) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter, and a view of its gradient.
+class GradientViews:
+    """Each bucket's gradients by name. A view is slow to make, and DDP seldom moves a bucket."""
+
+    def __init__(self) -> None:
+        # A view keeps its buffer alive, so no other buffer can come to have the same address.
+        self._kept: dict[tuple[object, ...], dict[str, Tensor]] = {}
+        self._used: dict[tuple[object, ...], dict[str, Tensor]] = {}
+
+    def end_step(self) -> None:
+        """Lets go of any bucket that this step did not use."""
+        self._kept, self._used = self._used, {}
+
+    def of(self, buffer: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if buffer.is_sparse:
+            return dict.fromkeys(parameters, buffer)
+        place = buffer.device, buffer.data_ptr(), *parameters
+        if (views := self._kept.pop(place, None)) is None:
+            found = _gradients_in(buffer, list(parameters.values()))
+            views = dict(zip(parameters, found, strict=True))
+        self._used[place] = views
+        return views
+
+
+def _gradients_in(buffer: Tensor, parameters: list[Tensor]) -> Iterator[Tensor]:
+    """A view of each parameter's gradient in a dense bucket.
 
     `bucket.gradients()` will not do: it calls every gradient contiguous, though each lies in its
     parameter's memory order, and it covers only half of a complex bucket, which holds reals.
     """
-    buffer, parameters = bucket.buffer(), bucket.parameters()
-    if buffer.is_sparse:
-        yield parameters[0], buffer
-        return
     if parameters[0].is_complex() and not buffer.is_complex():
         buffer = torch.view_as_complex(buffer.view(-1, 2))
     sizes = [parameter.numel() for parameter in parameters]
@@ -73,10 +91,7 @@ def gradients_in(bucket: GradBucket) -> Iterator[tuple[Tensor, Tensor]]:
             torch.empty_like(parameter, device="meta").stride() != parameter.stride()
         )
         shape = parameter.shape
-        yield (
-            parameter,
-            as_reals(flat.view(shape) if plain else flat.as_strided(shape, parameter.stride())),
-        )
+        yield as_reals(flat.view(shape) if plain else flat.as_strided(shape, parameter.stride()))
 
 
 def fill_with_nan(buffer: Tensor) -> None:

@@ -1,6 +1,9 @@
 """The dtypes in which tensors are worked on, and a quick test for NaN and infinity."""
 
+import cmath
 from collections.abc import Iterable
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -23,7 +26,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 
 def _finite_on_one_device(floats: list[Tensor]) -> bool:
     # A sum is one pass with no mask to allocate. It can overflow, so only a finite one is proof.
-    quick = sum(tensor.to(working_dtype(tensor.dtype)).sum() for tensor in floats)
-    if torch.as_tensor(quick).isfinite():
+    quick = reduce(add, (tensor.to(working_dtype(tensor.dtype)).sum() for tensor in floats))
+    if cmath.isfinite(quick.item()):
         return True
     return all(tensor.to(working_dtype(tensor.dtype)).isfinite().all() for tensor in floats)

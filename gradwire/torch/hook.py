@@ -19,9 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 
 from .backward import BackwardPass
-from .buckets import as_reals, fixed_groups, reduced_parameters
+from .buckets import GradientViews, as_reals, fixed_groups, reduced_parameters
 from .link import Link
 from .rank_state import RankState, require_count
+from .reduction import Accumulators
 from .residuals import splits_of
 from .rules import Schedule
 
@@ -59,7 +60,7 @@ class HookState(RankState):
 
     def __getstate__(self) -> dict[str, Any]:
         """DDP does not give its hook to a copy of itself, so a copy of this only holds state."""
-        cached = ("_keys", "_sender")
+        cached = ("_keys", "_sender", "_views", "_accumulators")
         kept = {name: value for name, value in self.__dict__.items() if name not in cached}
         return kept | {"_model_group": None, "_pass": None, "_arrived": set()}
 
@@ -121,6 +122,14 @@ class HookState(RankState):
         return {id(parameter): key for key, parameter in self._parameters.items()}
 
     @cached_property
+    def _views(self) -> GradientViews:
+        return GradientViews()
+
+    @cached_property
+    def _accumulators(self) -> Accumulators:
+        return {}
+
+    @cached_property
     def _sender(self) -> ThreadPoolExecutor:
         # A new thread is on GPU 0, and would open a context there just to leave a stream.
         device = next(iter(self._parameters.values())).device
@@ -162,15 +171,19 @@ class HookState(RankState):
         with self._link.guard():
             self._require_consistent()
         scale = self._scaler.get_scale() if self._scaler else 1.0
-        return BackwardPass(self._reduction(self._may_be_unused), self._groups, scale)
+        reduction = self._reduction(partial=self._may_be_unused, accumulators=self._accumulators)
+        return BackwardPass(reduction, self._groups, scale)
 
     def _compress(self, bucket: GradBucket, first: bool, last: bool) -> Future[Tensor]:
         if self._pass is None or first:
             self._pass = self._begin_pass()
-        backward, future = self._pass, self._pass.add(bucket, self._keys)
+        backward, buffer = self._pass, bucket.buffer()
+        parameters = {self._keys[id(one)]: one for one in bucket.parameters()}
+        future = backward.add(buffer, self._views.of(buffer, parameters))
         if not last:
             backward.send_ready(self._sender)
             return future
+        self._views.end_step()
         finite, self._pass = backward.finish(), None
         with self._changing():
             if finite:

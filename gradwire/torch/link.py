@@ -9,6 +9,7 @@ in place of their messages, and all raise the same error.
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -24,6 +25,7 @@ from .groups import Group, message_device
 
 _HEADER_BYTES = 16
 _FAILED = -1
+_Array = np.ndarray[Any, np.dtype[Any]]
 
 # Groups that were left in the middle of an exchange. The others' next bytes would be misread.
 _out_of_step: WeakSet[Any] = WeakSet()
@@ -115,20 +117,29 @@ class Link:
     def _headers(self, lengths: list[int]) -> tuple[list[int], bool]:
         """The length that comes from each rank, and whether all have this rank's fingerprint."""
         own = self._fingerprint + self._exchanges
-        headers = torch.tensor([(length, own) for length in lengths], device=self.device)
-        theirs = torch.empty_like(headers)
-        self._all_to_all(theirs, headers, [], [])
+        headers = np.array([(length, own) for length in lengths], np.int64)
+        theirs = self._swap(headers, np.empty_like(headers), [], [])
         self.sent += _HEADER_BYTES * (self.size - 1)
         expected, fingerprints = zip(*theirs.tolist(), strict=True)
         return list(expected), set(fingerprints) == {own}
 
     def _transfer(self, outgoing: Sequence[bytes], expected: list[int]) -> list[memoryview]:
         lengths = [len(message) for message in outgoing]
-        joined = torch.from_numpy(np.frombuffer(bytearray().join(outgoing), np.uint8))
-        arrived = torch.empty(sum(expected), dtype=torch.uint8, device=self.device)
-        self._all_to_all(arrived, joined.to(self.device), expected, lengths)
+        joined = np.frombuffer(bytearray().join(outgoing), np.uint8)
+        arrived = self._swap(joined, np.empty(sum(expected), np.uint8), lengths, expected).data
         self.sent += sum(lengths) - lengths[self.rank]
-        return [part.numpy().data for part in torch.split(arrived.cpu(), expected)]
+        return [arrived[start:end] for start, end in pairwise(accumulate(expected, initial=0))]
+
+    def _swap(self, own: _Array, out: _Array, sizes: list[int], out_sizes: list[int]) -> _Array:
+        """Fills `out`. Arrays are quicker than tensors to make and to take apart."""
+        sent, arrived = torch.from_numpy(own), torch.from_numpy(out)
+        if self.device.type == "cpu":
+            self._all_to_all(arrived, sent, out_sizes, sizes)
+        else:
+            on_device = torch.empty_like(arrived, device=self.device)
+            self._all_to_all(on_device, sent.to(self.device), out_sizes, sizes)
+            arrived.copy_(on_device)
+        return out
 
     def _all_to_all(self, out: Tensor, own: Tensor, out_sizes: list[int], sizes: list[int]) -> None:
         # `dist.all_to_all_single` takes only registered groups, and a side group is none.

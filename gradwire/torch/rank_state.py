@@ -120,9 +120,14 @@ class RankState(Atomic):
         shapes = {key: tensor.shape for key, tensor in tensors.items()}
         return shards_of(shapes, sparse, self._link.size) if self.strategy == "sharded" else None
 
-    def _reduction(self, partial: bool = False) -> Reduction:
+    def _reduction(self, **options: Any) -> Reduction:
         return Reduction(
-            self._link, self._encoder, self._parameters, self._checked_globs, self._labels, partial
+            self._link,
+            self._encoder,
+            self._parameters,
+            self._checked_globs,
+            self._labels,
+            **options,
         )
 
     def _layout(self) -> dict[str, Any]:

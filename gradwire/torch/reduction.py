@@ -26,6 +26,9 @@ from .shards import Shards, place, whole_pieces
 # in smaller pieces. Up to here the better result is worth at most twice the bytes.
 _GATHER_UP_TO = 4
 
+# Empty ones, by their tensors' names and dtypes.
+Accumulators = dict[tuple[object, ...], gw.Accumulator]
+
 
 def choose_strategy(strategy: str, ranks: int) -> str:
     if strategy not in ("auto", "gather", "sharded"):
@@ -39,7 +42,8 @@ class Reduction:
     """The exchanges of one step.
 
     Rules are matched against `originals`, by name on the wire, and `labels` gives the user's name
-    for each. With `partial`, a rank may leave tensors out, which count as zeros.
+    for each. With `partial`, a rank may leave tensors out, which count as zeros. A caller whose
+    tensors never change shape or device may keep `accumulators` from step to step.
     """
 
     def __init__(
@@ -51,11 +55,13 @@ class Reduction:
         labels: Mapping[str, str] | None = None,
         partial: bool = False,
         average: bool = True,
+        accumulators: Accumulators | None = None,
     ) -> None:
         self.link, self._encoder, self.partial = link, encoder, partial
         self._originals, self._checked_globs = originals, checked_globs
         self._labels = labels or {name: name for name in originals}
         self._weight = 1 / link.size if average else 1.0
+        self._accumulators = {} if accumulators is None else accumulators
         self._prepared: list[gw.Pending] = []
 
     def reduce(
@@ -151,9 +157,9 @@ class Reduction:
         weight: float,
         exact: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
+        threads, forms = self._encoder.threads, (*like, *[one.dtype for one in like.values()])
         # NaN must reach every rank's result, so that all of them skip the step.
-        threads = self._encoder.threads
-        total = gw.Accumulator(
+        total = self._accumulators.pop(forms, None) or gw.Accumulator(
             like, threads=threads, partial=self.partial, nonfinite="keep", on_device=True
         )
         with self._user_names(names):
@@ -166,6 +172,8 @@ class Reduction:
                 elif like and not self.partial:
                     raise gw.MismatchError("a rank sent no tensors").at(next(iter(like)))
         sums: dict[str, Tensor] = total.sum(reset=True)
+        # Only now, since after a failure it may hold part of a sum.
+        self._accumulators[forms] = total
         return sums
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -39,6 +40,10 @@ def rules_for(
     rules: gw.CodecLike, tensors: Mapping[str, Tensor], checked: set[tuple[str, ...]]
 ) -> dict[str, gw.Rule]:
     """Each tensor's rule. Globs that match nothing get a warning, unless they are in `checked`."""
+    if isinstance(rules, str) and len(tensors) > 1:
+        # One codec serves all, so one tensor can stand for them.
+        (rule,) = rules_for(rules, dict(islice(tensors.items(), 1)), checked).values()
+        return dict.fromkeys(tensors, rule)
     globs = tuple(rules) if isinstance(rules, Mapping) else ()
     if isinstance(rules, Mapping) and all(isinstance(glob, str) for glob in globs):
         rules = {plain: rules[glob] for glob, plain in uncompiled(globs).items()}

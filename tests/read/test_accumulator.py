@@ -1,5 +1,7 @@
 """`Accumulator`: weighted sums that are exact, repeatable, and all or nothing."""
 
+import weakref
+
 import numpy as np
 import pytest
 from samples import (
@@ -179,12 +181,13 @@ def test_a_weight_may_be_an_array_of_no_dimensions():
 
 
 def storages(torch, like, **options):
-    """An accumulator on the host, one on a device, and a sparse one on a device."""
+    """An accumulator on the host, and three on a device: small, sparse, and as on a GPU."""
     dense = gw.decode(gw.encode(like), framework="torch")
     return [
         gw.Accumulator(dense, **options),
         gw.Accumulator(dense, on_device=True, **options),
         gw.Accumulator({k: t.to_sparse(1) for k, t in dense.items()}, on_device=True, **options),
+        gw.Accumulator({k: t.to("meta") for k, t in dense.items()}, on_device=True, **options),
     ]
 
 
@@ -288,7 +291,7 @@ def test_a_sum_that_is_widened_midway_has_the_same_bits_in_every_storage(torch):
     for total in totals:
         for values in [1, 1], [1e-9, 1], [0, 3e38]:
             total.add_tensors({"w": np.array(values, F32)})
-    assert [total.sum()["w"].to_dense()[0].item() for total in totals] == [1, 1, 1]
+    assert [total.sum()["w"].to_dense()[0].item() for total in totals] == [1, 1, 1, 1]
 
 
 def test_a_mean_counts_a_huge_weight_that_left_the_tensor_out(torch):
@@ -306,6 +309,14 @@ def test_sums_that_began_in_inference_mode_go_on_outside_it(torch):
             total.add(gw.encode(like))
         total.add(gw.encode(like))
         assert total.sum()["w"].to_dense().tolist() == [2, 2]
+
+
+def test_an_accumulator_does_not_keep_like_alive(torch):
+    like = torch.ones(3)
+    total, alive = gw.Accumulator(like, on_device=True), weakref.ref(like)
+    del like
+    assert alive() is None
+    assert total.sum().tolist() == [0, 0, 0]
 
 
 def test_sums_like_a_meta_tensor_are_kept_on_the_host(torch):
