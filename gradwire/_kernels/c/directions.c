@@ -11,6 +11,8 @@
 enum { PART = 8, LINES_PER_DIRECTION = 4 };
 /* Directions weaker than this share of the strongest are mostly the rounding of the products. */
 static const float FAINTEST = 1e-3f;
+/* The share of the energy from which on that rounding shows in what the directions leave. */
+static const double NEARLY_ALL = 0.9997;
 
 /* `height` rows of `width` values; if `turned`, stored by columns. */
 typedef struct {
@@ -223,6 +225,24 @@ static void iterate(matrix wide, const float *basis, double energy, size_t passe
     for (size_t k = 0; k < rank; k++) strengths[k] *= unit;
 }
 
+/* One more iteration, in float32, on the directions that were found. It is for a matrix that they
+ * nearly exhaust, where the rounding of the integer products would be most of what is left. */
+static void refine(matrix wide, size_t rank, float *shorts, float *longs, float *strengths,
+                   workspace w) {
+    while (rank && !strengths[rank - 1]) rank--;
+    if (!rank) return;
+    w.gram.height = w.gram.width = w.mixer.height = w.mixer.width = rank;
+    w.rotation.height = w.rotation.width = w.sorted.height = w.sorted.width = rank;
+    const matrix found = product(rows_at(shorts, rank, wide.height), wide, longs);
+    product(found, transposed(found), w.gram.data);
+    const matrix unit_rows = product(orthonormalizer(&w), found, w.longs.data);
+    const matrix back = product(unit_rows, transposed(wide), w.back.data);
+    product(back, transposed(back), w.gram.data);
+    const matrix rotation = strongest(rank, strengths, &w);
+    product(rotation, unit_rows, longs);
+    product(divide_rows(rotation, strengths), back, shorts);
+}
+
 /* Takes whole cache lines from `*at`. */
 static matrix claim(uintptr_t *at, size_t height, size_t width) {
     const matrix m = rows_at((float *)*at, height, width);
@@ -283,6 +303,8 @@ int64_t gw_find_directions(f32_in values, u64_in shapes, f64_in survey, f32_in e
             find_thin(wide, rank, shorts, longs, own, &w);
         } else {
             iterate(wide, basis, surveyed[GW_ENERGY], passes, shorts, longs, own, &w);
+            if (dot(own, own, rank) > NEARLY_ALL * surveyed[GW_ENERGY])
+                refine(wide, rank, shorts, longs, own, w);
         }
     }
     return 0;

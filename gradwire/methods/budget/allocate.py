@@ -59,6 +59,14 @@ class Goal(NamedTuple):
             errors = errors * self.weights(parts)
         return (errors, sizes) if self.by_error else (sizes, errors)
 
+    def loss(self, spent: Array, lost: Array) -> float:
+        """What is to be least. With `equalize` that is mostly the number of parts that are left
+        out, and then the greatest of the others' errors."""
+        if not self.equalize:
+            return float(lost.sum())
+        sent = lost[spent > 0]
+        return float(len(lost) - len(sent) + (np.max(sent, initial=0) + sent.sum() / len(lost)) / 2)
+
     def weights(self, parts: Parts) -> Array:
         return np.asarray(np.exp2(parts.log_energies - self.log_unit) * parts.copies)
 
@@ -84,8 +92,12 @@ def allocate(
     if goal.equalize and (least := allocator.at(parts.ways, _BARELY_SENT)).total_spent > allowance:
         return allocator.in_turns(least)
     under, over = allocator.search(parts.ways, near, _JUMP)
-    choices = [under, *(allocator.across_jump(under, over) if over else ())]
-    return min(map(allocator.topped_up, choices), key=lambda choice: choice.total_lost)
+    if not over:
+        return allocator.topped_up(under)
+    return min(
+        map(allocator.topped_up, [under, *allocator.across_jump(under, over)]),
+        key=lambda one: goal.loss(one.spent, one.lost),
+    )
 
 
 def at_errors(curves: Curves, parts: Parts, odds: Array) -> Choice:

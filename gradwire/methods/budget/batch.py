@@ -72,6 +72,9 @@ class Batch:
 
     def code(self, orders: Orders) -> list[Coded]:
         assert self._scales
+        if self._factors:
+            # Factors may have rounded to nothing.
+            orders.settings[:, native.MUST_SEND] = self._factors.ranks == 0
         grids, self._scales, views = Grids(self._scales, orders.settings), None, self.views
         results = list(
             map(_coded, views, self._factor_segments, grids.segments(), grids.errors.tolist())

@@ -38,10 +38,11 @@ def plan(ledger: Ledger, allowance: float) -> float:
     """A first allocation, which also finds the parts whose exact ways are worth trying. Gives what
     it loses."""
     ways, places = ledger.ways, np.flatnonzero(ledger.ways.live)
-    lost = ledger.allocate(places, allowance)
-    while ways.add_exact(places, ledger.chosen[places], ledger.points[places]):
-        lost = ledger.allocate(places, allowance)
-    return lost
+    while places.size:
+        choice = ledger.allocate(places, allowance)
+        if not ways.add_exact(places, choice.ways, choice.points):
+            return choice.total_lost
+    return 0.0
 
 
 def code_within(ledger: Ledger, allowance: float, enough: float, lost: float) -> bool:

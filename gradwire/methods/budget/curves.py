@@ -7,7 +7,7 @@ from ...tensors.dtypes import F32, Array
 # The log odds that stand for an error of 0, and of 1.
 EXACT, UNSENT = -1000.0, 60.0
 # A change of log size that says nothing of a slope; and how much, and how far, a slope may change.
-_NOISE, _MOST_TILT, _TILT_REACH = 0.015, 3, 4
+_NOISE, _TILTS, _REACH = 0.015, (0.5, 3), 2
 
 
 def log_odds(errors: Array) -> Array:
@@ -38,7 +38,7 @@ class Curves:
         self.sizes, self.odds = sizes.astype(F32, copy=False), odds.astype(F32, copy=False)
         self.last, self.shifts = sizes.shape[1] - 1, np.zeros((3, len(origins)))
         self.origins, self.size_biases, self.error_biases = self.shifts
-        self.origins[:] = origins
+        self.origins[:], self._tilts = origins, np.ones(len(origins))
 
     def at(self, rows: Array, points: Array) -> tuple[Array, Array]:
         """The logarithms of size and of the error's odds, at points from 0 to `last`."""
@@ -51,12 +51,14 @@ class Curves:
             odds + (self.odds.take(high) - odds) * part + self.error_biases.take(rows),
         )
 
-    def tilt(self, rows: Array, pivots: Array, expected: Array, found: Array) -> None:
-        """Turns these rows about the log sizes `pivots`, so that they change by what was `found`
-        where they would have by what was `expected`."""
-        ratios = np.divide(found, expected, np.ones(len(rows)), where=np.abs(expected) > _NOISE)
-        ratios = ratios.clip(1 / _MOST_TILT, _MOST_TILT)[:, None]
-        pivots = (pivots - self.size_biases[rows])[:, None]
-        # Far from the pivot a row keeps its own slope.
-        near = (self.sizes[rows] - pivots).clip(-_TILT_REACH, _TILT_REACH)
-        self.sizes[rows] += (ratios - 1) * near
+    def tilt(self, rows: Array, points: Array, before: Array, found: Array) -> None:
+        """These rows were corrected to the log sizes `before`, and at these points others have now
+        been `found`. Near there, it gives them the slope that the two measurements show."""
+        pivots = self.at(rows, points)[0]
+        expected, ratios = pivots - before, np.ones(len(rows))
+        np.divide(found - before, expected, ratios, where=np.abs(expected) > _NOISE)
+        tilts = (self._tilts[rows] * ratios).clip(*_TILTS)
+        near = (self.sizes[rows] - (pivots - self.size_biases[rows])[:, None]).clip(-_REACH, _REACH)
+        self.sizes[rows] += (tilts / self._tilts[rows] - 1)[:, None] * near
+        self.size_biases[rows] += pivots - self.at(rows, points)[0]
+        self._tilts[rows] = tilts

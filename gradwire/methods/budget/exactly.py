@@ -1,20 +1,16 @@
 """The ways of coding a part that have no step: as it is, in a narrower float, or as its few
 distinct values. They cost as much to try as to use, so they are tried only where they may win."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..._kernels import native
-from ...format.values import AffineBlock, Block
-from ...tensors.dtypes import BY_NAME, F32, F64, U8, U16, UNSIGNED, Array, narrow, widen
-from ..context import Context
+from ...tensors.dtypes import BY_NAME, F32, F64, U8, UNSIGNED, Array, narrow, widen
 from ..entries import Entries
 from ..plan import NoRounding, Rounding
 from ..prepared import Prepared
 from ..segments import cut
 from .coded import Coded, as_bytes, size_of, true_error, written
-from .levels import LEVELS_FROM, Levels, Table
+from .levels import LEVELS_FROM, Levels, Table, as_multiples
 from .parts import Part
 
 # Up to this many values, a grid's fixed fields may cost more than the values themselves.
@@ -79,18 +75,8 @@ def _narrowed(values: Array, size: int) -> list[Array]:
         single = values.astype(F32, copy=False)
     if not np.isfinite(single).all():
         return []
-    halves = [
-        narrow(single, one) for one in _NARROWER if size == 2 or (values.size <= TINY and size > 2)
-    ]
+    halves = [narrow(single, one) for one in _NARROWER if size <= 2 or values.size <= TINY]
     return [single, *halves] if values.dtype == F64 else halves
-
-
-class _Multiples(NamedTuple):
-    step: Array
-    zero_point: Array
-
-    def round(self, values: Array, offset: int, context: Context) -> Block:
-        return AffineBlock(values.size, values.size, self.step, self.zero_point, values)
 
 
 def _few_values(values: Array) -> list[tuple[Array, Rounding]]:
@@ -121,8 +107,5 @@ def _few_values(values: Array) -> list[tuple[Array, Rounding]]:
         )
         misses = np.abs(levels.astype(table.dtype) * steps[:, None] - table).sum(1)
     if np.isfinite(misses).all():
-        zero = -int(levels[0])
-        point = np.array([2 * zero if zero >= 0 else -2 * zero - 1], UNSIGNED[table.itemsize])
-        shifted = (levels + zero).astype(U8 if levels[-1] + zero < 256 else U16)
-        ways.append((shifted[codes], _Multiples(steps[[misses.argmin()]], point)))
+        ways.append(as_multiples(codes, levels, steps[[misses.argmin()]]))
     return ways

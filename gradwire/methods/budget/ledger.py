@@ -42,16 +42,14 @@ class Ledger:
         self._setting: float | None = None
         self._opened: dict[int, Batch] = {}
 
-    def allocate(self, places: Array, allowance: float, ways: Array | None = None) -> float:
-        """`ways` replaces those that the parts may take. Gives what the choice loses."""
-        if not places.size:
-            return 0.0
+    def allocate(self, places: Array, allowance: float, ways: Array | None = None) -> Choice:
+        """Among one or more parts. `ways` replaces those that they may take."""
         parts = self.ways.parts.only(places)
         parts = parts if ways is None else parts._replace(ways=ways)
         choice = allocate(self.ways.curves, parts, self.goal, max(allowance, 0), self._setting)
         self._setting = choice.setting
         self.choose(places, choice)
-        return choice.total_lost
+        return choice
 
     def choose(self, places: Array, choice: Choice) -> None:
         """A measurement speaks only for the contexts that it was made with, so those stay while the
@@ -81,9 +79,12 @@ class Ledger:
         return places
 
     def _probe(self, view: View, orders: Orders) -> Coded | None:
-        if view.part.number not in self._opened:
-            self._opened[view.part.number] = Batch([view], orders, self._overwrite)
-        return self._opened[view.part.number].probe(orders)
+        batch = self._opened.pop(view.part.number, None) or Batch([view], orders, self._overwrite)
+        coded = batch.probe(orders)
+        # Factors that take most of the bytes must follow the step.
+        if not coded or 2 * sum(map(len, coded.layers[1])) < coded.size:
+            self._opened[view.part.number] = batch
+        return coded
 
     def code(self, places: Array) -> None:
         ways, results = self.ways, self.results

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._kernels import native
-from ...format.values import Block, TableBlock
-from ...tensors.dtypes import F64, U8, Array, widen
+from ...format.values import AffineBlock, Block, TableBlock
+from ...tensors.dtypes import F64, U8, U16, UNSIGNED, Array, narrow, widen
 from ..context import Context
 from ..entries import Entries
+from ..plan import Rounding
 from ..segments import cut
 from .coded import Coded, as_bytes, true_error
 from .parts import Part
@@ -26,6 +27,8 @@ _SEGMENT_BYTES, _ENTRY_BYTES = 14, 1.2
 # Fewer values cannot pay for a table. The distinct ones are looked for in a sample of this many.
 LEVELS_FROM, _SAMPLE = 256, 1 << 14
 _TRIES = 4
+# How many steps the largest magnitude may be.
+_REACHES = np.concatenate([np.arange(2, 32) / 2, np.arange(16, 256)])
 
 
 class Table(NamedTuple):
@@ -35,6 +38,22 @@ class Table(NamedTuple):
 
     def round(self, values: Array, offset: int, context: Context) -> Block:
         return TableBlock.single(self.table, values)
+
+
+class _Multiples(NamedTuple):
+    step: Array
+    zero_point: Array
+
+    def round(self, values: Array, offset: int, context: Context) -> Block:
+        return AffineBlock(values.size, values.size, self.step, self.zero_point, values)
+
+
+def as_multiples(bins: Array, levels: Array, step: Array) -> tuple[Array, Rounding]:
+    """Codes and their rounding, for values that are their bin's level times the one `step`."""
+    zero = -int(levels.min())
+    point = np.array([2 * zero if zero >= 0 else -2 * zero - 1], UNSIGNED[step.itemsize])
+    codes = (levels + zero).astype(U8 if levels.max() + zero < 256 else U16)
+    return codes[bins], _Multiples(step, point)
 
 
 class _Quantizer(NamedTuple):
@@ -68,7 +87,7 @@ class Levels:
             edges = np.linspace(scaled.min(), scaled.max(), native.MOST_DISTINCT + 1)[1:-1]
         self._bins = edges.searchsorted(scaled).astype(U8)
         self._counts, self._sums = np.bincount(self._bins) * 1.0, np.bincount(self._bins, scaled)
-        energy = float(np.square(scaled).sum())
+        self._energy = energy = float(np.square(scaled).sum())
         self._chain = _chain(self._counts, self._sums, energy)
         self._errors = np.array([one.error for one in self._chain]) / energy
         self._code_bytes = np.array([one.bits for one in self._chain]) / 8
@@ -77,6 +96,34 @@ class Levels:
 
     def within(self, room: int, rival: float) -> Coded | None:
         """In at most `room` bytes, unless that promises no less than the `rival` relative error."""
+        merged = self._merged(room, rival)
+        return self._evenly_spaced(room, merged.error if merged else rival) or merged
+
+    def _evenly_spaced(self, room: int, rival: float) -> Coded | None:
+        """Multiples of a step need no table. Some steps fall close to the values, or so close that
+        a narrow dtype rounds to them, and only trying many finds those."""
+        part, counts = self._part, self._counts
+        means = self._sums / np.maximum(counts, 1)
+        levels = np.rint(means * _REACHES[:, None])
+        with np.errstate(all="ignore"):
+            steps = (self._top / _REACHES).astype(self._working)
+            products = np.nan_to_num(levels.astype(self._working) * steps[:, None])
+        found = widen(narrow(products.ravel(), part.dtype)).reshape(levels.shape).astype(F64)
+        errors = self._errors[0] + np.square(found / self._top - means) @ counts / self._energy
+        for reach in np.argsort(errors, kind="stable")[: np.count_nonzero(errors < rival)].tolist():
+            own = np.bincount((levels[reach] - levels[reach].min()).astype(np.intp), counts)
+            if (
+                -(own @ np.log2(np.maximum(own, 1) / part.size)) / 8 + own.size / 2 + _SEGMENT_BYTES
+                > room
+            ):
+                continue
+            segments = self._written(0, *as_multiples(self._bins, levels[reach], steps[[reach]]))
+            if (coded := Coded.of(part, ((), (), segments), 1.0)).size <= room:
+                coded.error = true_error(part, coded)
+                return coded if coded.error < rival else None
+        return None
+
+    def _merged(self, room: int, rival: float) -> Coded | None:
         codes, errors, part = self._code_bytes, self._errors, self._part
         sizes = codes + self._fixed_bytes
         # For each pair of a finer and a coarser quantizer, the share of values that the finer
@@ -91,7 +138,7 @@ class Levels:
                 break
             split = int(shares[finer, coarser] * part.size)
             for _ in range(_TRIES if split else 1):
-                segments = self._written(0, split, finer) + self._written(split, part.size, coarser)
+                segments = self._tabled(0, split, finer) + self._tabled(split, part.size, coarser)
                 if (found := Coded.of(part, ((), (), segments), 1.0)).size <= room:
                     found.error = true_error(part, found)
                     return found
@@ -100,14 +147,18 @@ class Levels:
             mixed[:, coarser] = np.inf
         return None
 
-    def _written(self, start: int, end: int, quantizer: int) -> list[bytes]:
-        part, starts = self._part, self._chain[quantizer].starts
+    def _tabled(self, start: int, end: int, quantizer: int) -> list[bytes]:
+        starts = self._chain[quantizer].starts
         means = np.add.reduceat(self._sums, starts) / np.add.reduceat(self._counts, starts)
         codes = (starts.searchsorted(np.arange(self._counts.size), "right") - 1).astype(U8)
-        positions = None if part.positions is None else part.positions[start:end]
-        entries, context = Entries(codes[self._bins[start:end]], positions), part.prepared.context
         table = Table((means * self._top).astype(self._working))
-        plans = cut(0, entries, table, context, 1 << 19, alone=False)
+        return self._written(start, codes[self._bins[start:end]], table)
+
+    def _written(self, start: int, codes: Array, rounding: Rounding) -> list[bytes]:
+        part = self._part
+        positions = None if part.positions is None else part.positions[start : start + codes.size]
+        alone = part.count == 1 and codes.size == part.size
+        plans = cut(0, Entries(codes, positions), rounding, part.prepared.context, 1 << 19, alone)
         for plan in plans if positions is None else ():
             plan.start += part.start + start
         return as_bytes(plans, part.prepared)

@@ -12,6 +12,8 @@ from .ledger import NEAR_POINTS, Ledger
 
 # A miss is made up by parts that spend this many times as much.
 _LEVERAGE = 6
+# A part takes as long as this many more values would.
+_FIXED_VALUES = 4096
 # A share of the allowance that steps alone can make up.
 _SMALL_MISS = 0.1
 # Tries in which parts may change their ways, and further ones in which only their steps move.
@@ -29,6 +31,8 @@ class _Outcome(NamedTuple):
 
 def settle(ledger: Ledger, allowance: float, enough: float) -> bool:
     """Gives whether the results are within the allowance, as those for a size always are."""
+    if not ledger.ways.live.any():
+        return True
     settling = _Settling(ledger, allowance, enough)
     settling.run()
     if settling.best:
@@ -42,65 +46,70 @@ class _Settling:
     def __init__(self, ledger: Ledger, allowance: float, enough: float) -> None:
         self._ledger, self._allowance, self._enough = ledger, allowance, enough
         self._aim = allowance - (allowance - enough) / 3
+        self._live = np.flatnonzero(ledger.ways.live)
         self.best: _Outcome | None = None
 
     def _is_good(self) -> bool:
         ledger = self._ledger
-        spent, lost = math.fsum(ledger.spent.tolist()), float(ledger.lost.sum())
-        if spent <= self._allowance and (not self.best or lost < self.best.lost):
-            self.best = _Outcome(lost, ledger.chosen.copy(), ledger.results[:])
+        spent = math.fsum(ledger.spent.tolist())
+        if spent <= self._allowance and (not self.best or self._lost() < self.best.lost):
+            self.best = _Outcome(self._lost(), ledger.chosen.copy(), ledger.results[:])
         return self._enough <= spent <= self._allowance
+
+    def _lost(self) -> float:
+        return self._ledger.goal.loss(self._ledger.spent[self._live], self._ledger.lost[self._live])
 
     def run(self) -> None:
         ledger, ways, good = self._ledger, self._ledger.ways, self._is_good()
         slow = int(ways.counts.sum()) > _SLOW_FROM
-        promises = _PROMISES[0], _PROMISES[1 + slow]
+        # Whether the corrected curves may know of a better allocation than the waves came to.
+        doubtful = True
         for attempt in range(_FREE_TRIES):
-            lost, spare = float(ledger.lost.sum()), self._aim - float(ledger.spent.sum())
-            doubtful = ledger.surprised & (
-                float(ledger.lost @ ledger.surprised) > 2 * (1 - promises[1]) * lost
-            )
-            if good and not doubtful.any():
+            if good and not doubtful:
                 return
-            places = self._able_to_make_up(abs(spare) * 2**attempt, doubtful)
-            ledger.surprised[:], last, allowed = (
-                False,
-                attempt + 1 == _FREE_TRIES,
-                ways.parts.ways[places],
-            )
-            if slow and attempt < 2 and not good and abs(spare) < _SMALL_MISS * self._aim:
-                # Another way's forecast could miss by as much again.
-                places = ledger.forecast(
-                    self._able_to_make_up(abs(spare) * 2**attempt, doubtful & False)
-                )
-                allowed = ledger.chosen[places, None]
-            elif last:
+            spare, last = self._aim - float(ledger.spent.sum()), attempt + 1 == _FREE_TRIES
+            before = ledger.chosen.copy(), ledger.points.copy(), ledger.chosen_at.copy()
+            places, allowed = self._live, ways.parts.ways[self._live]
+            if last:
                 allowed[~np.append(ways.measured, np.ones(len(ways.known), bool))[allowed]] = (
                     ways.unsent
                 )
-            before = ledger.chosen[places], ledger.points[places], ledger.chosen_at[places]
-            lost -= float(ledger.lost[places].sum())
-            lost += ledger.allocate(places, spare + float(ledger.spent[places].sum()), allowed)
-            if self.best and lost > promises[good] * self.best.lost:
-                return
-            if stuck := attempt > 1 and np.array_equal(before[0], ledger.chosen[places]):
-                _, ledger.points[places], ledger.chosen_at[places] = before
+            elif slow and not good and attempt < 3 and abs(spare) < _SMALL_MISS * self._aim:
+                # Another way's forecast could miss by as much again.
+                places = self._able_to_make_up(abs(spare) * 2**attempt)
+                allowed = ledger.chosen[places, None]
+            if not places.size:
+                continue
+            choice = ledger.allocate(places, spare + float(ledger.spent[places].sum()), allowed)
+            if whole := places is self._live:
+                promise = _PROMISES[good * (1 + slow)]
+                if (
+                    self.best
+                    and ledger.goal.loss(choice.spent, choice.lost) > promise * self.best.lost
+                ):
+                    return
+                ledger.surprised[:] = False
+            if stuck := whole and attempt > 1 and np.array_equal(before[0], ledger.chosen):
+                _, ledger.points, ledger.chosen_at = before
             else:
                 ledger.code(places)
                 good = self._is_good()
-            if not good and (stuck or last):
-                good = self._move_steps(ledger.forecast(places))
-                if not good and places.size == ways.live.sum():
-                    return
+            doubtful = not whole or bool(ledger.surprised.any())
+            if (
+                not good
+                and (stuck or last)
+                and not (good := self._move_steps(ledger.forecast(places)))
+            ):
+                return
 
-    def _able_to_make_up(self, miss: float, also: Array) -> Array:
+    def _able_to_make_up(self, miss: float) -> Array:
         """The parts that spend most for the time that they take."""
-        ledger, ways = self._ledger, self._ledger.ways
-        movable = ledger.spent * (ledger.chosen < ways.forecasts)
-        order = np.argsort(-movable / (ways.counts + 4096), kind="stable")
-        chosen = also.copy()
-        chosen[order[: movable[order].cumsum().searchsorted(_LEVERAGE * miss) + 1]] = True
-        return np.flatnonzero(chosen & ways.live)
+        ledger = self._ledger
+        places = ledger.forecast(self._live)
+        places = places[
+            np.argsort(-ledger.spent[places] / (ledger.ways.counts[places] + _FIXED_VALUES))
+        ]
+        return np.sort(places[: ledger.spent[places].cumsum().searchsorted(_LEVERAGE * miss) + 1])
 
     def _move_steps(self, places: Array) -> bool:
         """Trusts no forecast: moves all their steps alike, by secant or else by halving."""

@@ -135,11 +135,10 @@ class Ways:
         """Moves these forecasts through what was measured, and unmeasured others of their kinds
         with them. Gives by how much in size and in error, and the errors' log odds."""
         curves, count = self.curves, self.forecasts
-        sizes, odds = curves.at(ways, points)
         found = log_sizes(np.array([one.size or 1 for one in results], float))
         if (again := self.measured[ways]).any():
-            before = self._measured_sizes[ways[again]]
-            curves.tilt(ways[again], sizes[again], sizes[again] - before, found[again] - before)
+            curves.tilt(ways[again], points[again], self._measured_sizes[ways[again]], found[again])
+        sizes, odds = curves.at(ways, points)
         self.measured[ways], self._measured_sizes[ways], sizes = True, found, found - sizes
         found = log_odds(np.array([one.error for one in results], float))
         odds = found - odds
