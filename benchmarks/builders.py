@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Tensors = dict[str, np.ndarray]
 
 GPT2 = "openai-community/gpt2"
+SNAPSHOT_STEPS = 20, 23, 24
 
 _SEED = 0
 _LANGUAGE_MODEL = "distilbert/distilgpt2"
@@ -214,3 +215,24 @@ def expert_gradients() -> Tensors:
     model = MixtralForCausalLM(config).train()
     _train(model, _batches(list(_text().encode()), rows=8), steps=100, lr=1e-3)
     return _gradients(model, prefix="")
+
+
+def policy_snapshots() -> Tensors:
+    """distilgpt2's weights, rounded to bfloat16, after some steps of a policy-gradient loss.
+
+    Each name begins with its step, as in "24/transformer.wte.weight".
+    """
+    import torch
+
+    model = _language_model(_LANGUAGE_MODEL)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-6, weight_decay=0)
+    batches, snapshots = _text_batches(_LANGUAGE_MODEL), {}
+    for step in range(1, max(SNAPSHOT_STEPS) + 1):
+        batch, advantages = next(batches)[:, :64], torch.randn(_ROWS)
+        chances = model(batch).logits[:, :-1].log_softmax(-1).gather(2, batch[:, 1:, None])
+        optimizer.zero_grad()
+        (chances.mean((1, 2)) * (advantages.mean() - advantages)).mean().backward()
+        optimizer.step()
+        for name, weight in model.named_parameters() if step in SNAPSHOT_STEPS else ():
+            snapshots[f"{step}/{name}"] = weight.detach().bfloat16().float().numpy()
+    return snapshots

@@ -30,6 +30,8 @@ _BUILDERS: dict[str, Callable[[], Tensors]] = {
     "lora_grad": builders.lora_gradients,
     "adapters": builders.synthetic_adapters,
     "expert_grad": builders.expert_gradients,
+    "patch_whole": builders.policy_snapshots,
+    "patch": lambda: {key: x for key, x in load("patch_whole").items() if ".h.4." in key},
 }
 ALL_SETS = tuple(_BUILDERS)
 

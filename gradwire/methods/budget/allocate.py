@@ -59,13 +59,14 @@ class Goal(NamedTuple):
             errors = errors * self.weights(parts)
         return (errors, sizes) if self.by_error else (sizes, errors)
 
-    def loss(self, spent: Array, lost: Array) -> float:
-        """What is to be least. With `equalize` that is mostly the number of parts that are left
-        out, and then the greatest of the others' errors."""
+    def loss(self, spent: Array, lost: Array, waited: Array) -> float:
+        """What is to be least. With `equalize` that is mostly the parts that are left out, each the
+        more the longer it has waited, and then the greatest of the others' errors."""
         if not self.equalize:
             return float(lost.sum())
         sent = lost[spent > 0]
-        return float(len(lost) - len(sent) + (np.max(sent, initial=0) + sent.sum() / len(lost)) / 2)
+        left_out = np.square(1 + waited[spent <= 0]).sum()
+        return float(left_out + (np.max(sent, initial=0) + sent.sum() / len(lost)) / 2)
 
     def weights(self, parts: Parts) -> Array:
         return np.asarray(np.exp2(parts.log_energies - self.log_unit) * parts.copies)
@@ -96,7 +97,7 @@ def allocate(
         return allocator.topped_up(under)
     return min(
         map(allocator.topped_up, [under, *allocator.across_jump(under, over)]),
-        key=lambda one: goal.loss(one.spent, one.lost),
+        key=lambda one: goal.loss(one.spent, one.lost, parts.waited),
     )
 
 

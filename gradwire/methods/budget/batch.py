@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import F32, I64, Array, narrow, widen
-from .coded import Coded
+from .coded import UNSENT, Coded
 from .factors import Factors
 from .grids import Grids, Scales
 from .matrices import Matrices
@@ -73,8 +73,10 @@ class Batch:
     def code(self, orders: Orders) -> list[Coded]:
         assert self._scales
         if self._factors:
-            # Factors may have rounded to nothing.
-            orders.settings[:, native.MUST_SEND] = self._factors.ranks == 0
+            # Where factors have rounded to nothing, a grid stands in for them.
+            lost = orders.settings[(vanished := (orders.ranks > 0) & (self._factors.ranks == 0))]
+            lost[:, native.MUST_SEND], lost[:, native.STEP] = 1, lost[:, native.CHOSEN_STEP]
+            orders.settings[vanished] = lost
         grids, self._scales, views = Grids(self._scales, orders.settings), None, self.views
         results = list(
             map(_coded, views, self._factor_segments, grids.segments(), grids.errors.tolist())
@@ -85,7 +87,8 @@ class Batch:
             self._grids = grids
             for place, (view, coded) in enumerate(zip(views, results, strict=True)):
                 # Otherwise the kernels would not compute what a decoder does.
-                if view.unit == 1 and not (view.offset and view.dtype.is_narrow):
+                plain = view.unit == 1 and not (view.offset and view.dtype.is_narrow)
+                if plain and coded is not UNSENT:
                     coded.source = self, place
         return results
 

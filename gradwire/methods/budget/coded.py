@@ -51,7 +51,17 @@ class Coded:
         return cls(layers, size - part.saved_bytes, error) if size else UNSENT
 
 
-UNSENT = Coded(NO_LAYERS, 0, 1.0)
+class _Unsent(Coded):
+    """Every message shares the one instance, so none may leave anything on it."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        assert not hasattr(self, name)
+        super().__setattr__(name, value)
+
+
+UNSENT: Coded = _Unsent(NO_LAYERS, 0, 1.0)
 
 
 def as_bytes(segments: Layer, prepared: Prepared) -> list[bytes]:

@@ -113,7 +113,8 @@ class Ledger:
         )
         results, (low, high) = batch.code(orders), _PLAIN_RANGE[views[0].dtype.working.itemsize]
         for view, coded in zip(views, results, strict=True):
-            if self.goal.by_error or not low < view.part.log_energy < high:
+            measure = self.goal.by_error or not low < view.part.log_energy < high
+            if measure and coded is not UNSENT:
                 coded.error = true_error(view.part, coded)
         return results
 

@@ -35,11 +35,12 @@ def settle(ledger: Ledger, allowance: float, enough: float) -> bool:
         return True
     settling = _Settling(ledger, allowance, enough)
     settling.run()
+    if not ledger.goal.by_error and math.fsum(ledger.spent.tolist()) > allowance:
+        _drop_until(ledger, allowance)
+        settling.is_good()
     if settling.best:
         _, ledger.chosen, ledger.results = settling.best
-    elif not ledger.goal.by_error:
-        _drop_until(ledger, allowance)
-    return bool(settling.best) or not ledger.goal.by_error
+    return bool(settling.best)
 
 
 class _Settling:
@@ -47,9 +48,11 @@ class _Settling:
         self._ledger, self._allowance, self._enough = ledger, allowance, enough
         self._aim = allowance - (allowance - enough) / 3
         self._live = np.flatnonzero(ledger.ways.live)
+        self._waited = ledger.ways.parts.waited[self._live]
         self.best: _Outcome | None = None
 
-    def _is_good(self) -> bool:
+    def is_good(self) -> bool:
+        """Whether the results spend enough and no more. It keeps them if they are the best yet."""
         ledger = self._ledger
         spent = math.fsum(ledger.spent.tolist())
         if spent <= self._allowance and (not self.best or self._lost() < self.best.lost):
@@ -57,10 +60,11 @@ class _Settling:
         return self._enough <= spent <= self._allowance
 
     def _lost(self) -> float:
-        return self._ledger.goal.loss(self._ledger.spent[self._live], self._ledger.lost[self._live])
+        ledger = self._ledger
+        return ledger.goal.loss(ledger.spent[self._live], ledger.lost[self._live], self._waited)
 
     def run(self) -> None:
-        ledger, ways, good = self._ledger, self._ledger.ways, self._is_good()
+        ledger, ways, good = self._ledger, self._ledger.ways, self.is_good()
         slow = int(ways.counts.sum()) > _SLOW_FROM
         # Whether the corrected curves may know of a better allocation than the waves came to.
         doubtful = True
@@ -82,25 +86,20 @@ class _Settling:
                 continue
             choice = ledger.allocate(places, spare + float(ledger.spent[places].sum()), allowed)
             if whole := places is self._live:
-                promise = _PROMISES[good * (1 + slow)]
-                if (
-                    self.best
-                    and ledger.goal.loss(choice.spent, choice.lost) > promise * self.best.lost
-                ):
+                promised = ledger.goal.loss(choice.spent, choice.lost, self._waited)
+                if self.best and promised > _PROMISES[good * (1 + slow)] * self.best.lost:
                     return
                 ledger.surprised[:] = False
             if stuck := whole and attempt > 1 and np.array_equal(before[0], ledger.chosen):
                 _, ledger.points, ledger.chosen_at = before
             else:
                 ledger.code(places)
-                good = self._is_good()
+                good = self.is_good()
             doubtful = not whole or bool(ledger.surprised.any())
-            if (
-                not good
-                and (stuck or last)
-                and not (good := self._move_steps(ledger.forecast(places)))
-            ):
-                return
+            if not good and (stuck or last):
+                good = self._move_steps(ledger.forecast(places))
+                if not good:
+                    return
 
     def _able_to_make_up(self, miss: float) -> Array:
         """The parts that spend most for the time that they take."""
@@ -138,7 +137,7 @@ class _Settling:
             if len(ends) == 1 and abs(move) > NEAR_POINTS:
                 ledger.chosen_at[places] = ledger.points[places]
             ledger.code(places)
-            if self._is_good():
+            if self.is_good():
                 return True
         return False
 
@@ -146,8 +145,9 @@ class _Settling:
 def _drop_until(ledger: Ledger, allowance: float) -> None:
     """The last resort: sends nothing of the parts that gain least for their bytes."""
     parts, spent = ledger.ways.parts, ledger.spent
-    gains = ledger.goal.amounts(parts, spent, np.ones(len(spent)))[1] - ledger.lost
+    whole = ledger.goal.amounts(parts, spent, np.ones(len(spent)))[1]
     over = math.fsum(spent) - allowance
-    for place in np.lexsort((gains / (spent + 1e-9), parts.waited)).tolist():
+    for place in np.lexsort(((whole - ledger.lost) / (spent + 1e-9), parts.waited)).tolist():
         if over > 0:
             ledger.results[place], over = UNSENT, over - spent[place]
+            spent[place], ledger.lost[place] = 0, whole[place]

@@ -40,9 +40,9 @@ def test_a_left_factor_too_long_for_one_segment(index):
     x = np.zeros((300_000, 64), F32)
     x[::500] = normal((600, 20)) @ normal((20, 64), seed=1)
     data = gw.encode(x, f"budget(bytes=22000) + index({index})")
+    assert gw.inspect(data).tensors[0].layers[0].segments > 1
     # A bitmap cannot span so many rows, so under it the dead ones are not left out.
-    assert gw.inspect(data).tensors[0].layers[0].segments > (index != "bitmap")
-    assert relative_error(gw.decode(data), x) < 1e-3
+    assert relative_error(gw.decode(data), x) < (0.02 if index == "bitmap" else 1e-3)
 
 
 def test_a_scalar_and_a_vector_near_one_are_sent_at_every_step():
