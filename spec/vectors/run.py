@@ -8,12 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 DIRECTORY = Path(__file__).resolve().parent
 BYTE_CODERS = ("zstd", "deflate")
+NEWEST_FORMAT = 2
 
 Reply = dict[str, Any]
 
@@ -27,9 +28,11 @@ class Vector:
     limits: Mapping[str, int]
     needs: tuple[str, ...]
     expect: Reply
+    state: bytes | None = None
+    format: int = 1
 
     def request(self) -> str:
-        return request(self.message, self.base, self.limits)
+        return request(self.message, self.base, self.limits, self.state)
 
     def expected(self, without: Collection[str] = ()) -> Reply:
         """Give the right reply from a decoder that lacks the coders in `without`."""
@@ -38,9 +41,10 @@ class Vector:
         return self.expect
 
 
-def load(directory: Path = DIRECTORY) -> list[Vector]:
+def load(directory: Path = DIRECTORY, format: int = NEWEST_FORMAT) -> list[Vector]:
+    """Give the vectors as they hold for a decoder that has the versions up to `format`."""
     manifest = json.loads((directory / "manifest.json").read_text(encoding="utf-8"))
-    return [
+    vectors = [
         Vector(
             file=entry["file"],
             comment=entry["comment"],
@@ -49,18 +53,33 @@ def load(directory: Path = DIRECTORY) -> list[Vector]:
             limits=entry.get("limits", {}),
             needs=tuple(entry.get("needs", ())),
             expect=entry["expect"],
+            state=bytes.fromhex(entry["state"]) if "state" in entry else None,
+            format=entry.get("format", 1),
         )
         for entry in manifest["vectors"]
+        if format <= manifest["last_format"].get(entry["file"], format)
     ]
+    return [vector if vector.format <= format else _too_new(vector) for vector in vectors]
+
+
+def _too_new(vector: Vector) -> Vector:
+    # An older decoder could read neither a newer base nor a newer key of the request.
+    expect = {"error": "unsupported", "refusal": "version"}
+    return replace(vector, base=None, state=None, needs=(), expect=expect)
 
 
 def request(
-    message: bytes, base: bytes | None = None, limits: Mapping[str, int] | None = None
+    message: bytes,
+    base: bytes | None = None,
+    limits: Mapping[str, int] | None = None,
+    state: bytes | None = None,
 ) -> str:
     """Give a request line, without its newline."""
     words = [f"message={message.hex()}"]
     if base is not None:
         words.append(f"base={base.hex()}")
+    if state is not None:
+        words.append(f"state={state.hex()}")
     return " ".join(words + [f"{name}={value}" for name, value in (limits or {}).items()])
 
 
@@ -193,6 +212,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s [options] -- COMMAND...")
     parser.add_argument("--refusals", action="store_true", help="compare refusal names too")
     parser.add_argument(
+        "--format",
+        type=int,
+        choices=range(1, NEWEST_FORMAT + 1),
+        default=NEWEST_FORMAT,
+        help=f"the newest version it has (default {NEWEST_FORMAT})",
+    )
+    parser.add_argument(
         "--without", type=_coders, default=[], metavar="CODERS", help="coders it lacks, by commas"
     )
     parser.add_argument(
@@ -200,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("command", nargs="+", help="the decoder and its arguments")
     options = parser.parse_args(argv)
-    vectors = load()
+    vectors = load(format=options.format)
     try:
         with Decoder(options.command, options.timeout) as decoder:
             failures = check(

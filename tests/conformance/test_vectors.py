@@ -16,6 +16,8 @@ from spec.reference import CLASS_OF, answer
 from spec.vectors import run
 
 VECTORS = run.load()
+# With those that hold only for an older decoder.
+EVERY_VECTOR = {vector.file: vector for vector in (*run.load(format=1), *VECTORS)}
 SPEC = (run.DIRECTORY.parent / "format.md").read_text(encoding="utf-8")
 
 
@@ -74,7 +76,7 @@ def test_every_refusal_of_the_spec_has_a_vector_of_its_class():
 
 def test_every_file_is_in_the_manifest():
     files = [path.relative_to(run.DIRECTORY).as_posix() for path in run.DIRECTORY.glob("*/*.gw")]
-    assert sorted(files) == sorted(vector.file for vector in VECTORS)
+    assert sorted(files) == sorted(EVERY_VECTOR)
 
 
 def digest(vector):
@@ -85,6 +87,6 @@ def digest(vector):
 
 def test_vectors_are_frozen():
     frozen = Path(__file__).with_name("frozen_vectors.txt").read_text().splitlines()
-    present = [f"{digest(vector)} {vector.file}" for vector in VECTORS]
+    present = [f"{digest(vector)} {file}" for file, vector in EVERY_VECTOR.items()]
     assert not set(frozen) - set(present), "a vector was changed or removed"
     assert not set(present) - set(frozen), "append a new vector's line to frozen_vectors.txt"
