@@ -25,7 +25,7 @@ def base_digest(base: Message) -> bytes:
 def base_elements(base: Message | None, key: str | int, tensor: Description) -> bytes:
     """Give the elements that a based tensor starts from. `key` is its name or its number."""
     if base is None:
-        raise Refusal("base-record")
+        raise Refusal("base-tensor")
     for number, held in enumerate(base.tensors):
         if key == (held.name if base.structure == MAPPING else number):
             require(held.dtype == tensor.dtype.name and held.shape == tensor.shape, "base-tensor")

@@ -10,17 +10,17 @@ from .refusals import Refusal, require
 from .streams import read_stream
 from .tensors import OFFSET, REPLACE
 
-RAW, AFFINE, TABLE, GRID, LOWRANK = range(5)
+RAW, AFFINE, TABLE, GRID, LOWRANK, STEPS = range(6)
 NEXT = ((0, 2), (7, 5), (1, 3), (6, 4), (2, 0), (5, 7), (3, 1), (4, 6))
 
 
 def read_values(
-    body: Body, block: int, count: int, kind: int, dtype: Dtype, limits: Limits
+    body: Body, block: int, count: int, kind: int, dtype: Dtype, version: int, limits: Limits
 ) -> Sequence[float]:
-    """Read a block of a layer of kind `kind`, in a tensor of `dtype`."""
+    """Read any block but `steps`, of a layer of kind `kind`, in a tensor of `dtype`."""
     working = working_type(dtype)
     if block == RAW:
-        return _raw(body, count, kind, dtype)
+        return _raw(body, count, kind, dtype, version)
     if block == AFFINE:
         return _affine(body, count, working)
     if block == TABLE:
@@ -30,9 +30,9 @@ def read_values(
     return _lowrank(body, count, working, limits)
 
 
-def _raw(body: Body, count: int, kind: int, dtype: Dtype) -> Sequence[float]:
+def _raw(body: Body, count: int, kind: int, dtype: Dtype, version: int) -> Sequence[float]:
     form = body.u8()
-    stored, planes = dtype_of(form & 0x7F), bool(form & 0x80)
+    stored, planes = dtype_of(form & 0x7F, version), bool(form & 0x80)
     if kind == REPLACE:
         require(stored == dtype, "raw-dtype")
         elements = _elements(body, count, stored, planes)
@@ -51,11 +51,16 @@ def _raw(body: Body, count: int, kind: int, dtype: Dtype) -> Sequence[float]:
 def _elements(body: Body, count: int, stored: Dtype, planes: bool) -> list[int]:
     if not planes:
         return body.unsigned(count, stored.size)
-    streams = [read_stream(body, count, 8) for _ in range(stored.size)]
-    elements = [int.from_bytes(bytes(parts), "little") for parts in zip(*streams, strict=True)]
+    elements = _join_planes(body, count, stored.size)
     if stored.format is not None and stored.size >= 2:
         return [_rotate_top_right(bits, stored.size) for bits in elements]
     return elements
+
+
+def _join_planes(body: Body, count: int, size: int) -> list[int]:
+    """Read one stream for each of `size` bytes, lowest byte first."""
+    streams = [read_stream(body, count, 8) for _ in range(size)]
+    return [int.from_bytes(bytes(joined), "little") for joined in zip(*streams, strict=True)]
 
 
 def _rotate_top_right(bits: int, size: int) -> int:
@@ -143,3 +148,9 @@ def _signed(value: int, bits: int) -> int:
     """Keep the low bits of an integer, as two's complement."""
     half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half
+
+
+def read_steps(body: Body, class_counts: list[int], dtype: Dtype) -> list[int]:
+    """Read a `steps` block, which is the only one that depends on the index encoding's fields."""
+    steps = [s for count in class_counts if count for s in _join_planes(body, count, dtype.size)]
+    return [(s + 1) % 256**dtype.size for s in steps]

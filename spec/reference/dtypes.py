@@ -53,6 +53,7 @@ class Dtype:
     name: str
     size: int
     format: FloatFormat | None = None  # Only the floats have one.
+    version: int = 1  # The first that has it.
 
 
 DTYPES = (
@@ -73,10 +74,25 @@ DTYPES = (
     Dtype(14, "uint32", 4),
     Dtype(15, "uint64", 8),
     Dtype(16, "bool", 1),
+    Dtype(17, "float8_e4m3fnuz", 1, version=2),
+    Dtype(18, "float8_e5m2fnuz", 1, version=2),
+    Dtype(19, "float8_e8m0fnu", 1, version=2),
+    Dtype(20, "float4_e2m1fn_x2", 1, version=2),
+    Dtype(21, "float4_e2m1fn", 1, version=2),
+    Dtype(22, "float6_e2m3fn", 1, version=2),
+    Dtype(23, "float6_e3m2fn", 1, version=2),
+    Dtype(24, "int4", 1, version=2),
+    Dtype(25, "uint4", 1, version=2),
+    Dtype(26, "complex32", 4, version=2),
+    Dtype(27, "bits8", 1, version=2),
+    Dtype(28, "bits16", 2, version=2),
+    Dtype(29, "bits1x8", 1, version=2),
+    Dtype(30, "bits2x4", 1, version=2),
+    Dtype(31, "bits4x2", 1, version=2),
 )
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
-def dtype_of(dtype_id: int) -> Dtype:
-    require(dtype_id < len(DTYPES), "dtype")
+def dtype_of(dtype_id: int, version: int) -> Dtype:
+    require(dtype_id < len(DTYPES) and DTYPES[dtype_id].version <= version, "dtype")
     return DTYPES[dtype_id]

@@ -18,6 +18,10 @@ class Body:
         self._data = data
         self._at = 0
 
+    @property
+    def length(self) -> int:
+        return len(self._data)
+
     def take(self, length: int) -> bytes:
         require(self._at + length <= len(self._data), "body-short")
         self._at += length

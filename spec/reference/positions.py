@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from .exponent import Classes, read_classes
 from .fields import Body, ceil_div
 from .limits import MAX_SPAN
 from .philox import words
 from .refusals import require
 from .streams import read_stream
 
-DENSE, INT32, INT64, DELTA, BITMAP, SEEDED = range(6)
+DENSE, INT32, INT64, DELTA, BITMAP, SEEDED, EXPONENT = range(7)
 
 
-def read_positions(body: Body, encoding: int, start: int, span: int, count: int) -> Sequence[int]:
+def read_positions(
+    body: Body, encoding: int, start: int, span: int, count: int
+) -> Sequence[int] | Classes:
     if encoding == DENSE:
         return range(start, start + span)
+    if encoding == EXPONENT:
+        return read_classes(body, start, span, count)
     require(encoding not in (BITMAP, SEEDED) or span <= MAX_SPAN, "segment-span")
     if encoding == INT32:
         offsets = read_stream(body, count, 32)

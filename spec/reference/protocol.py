@@ -12,11 +12,12 @@ def answer(request_line: str) -> dict[str, Any]:
     words = dict(word.split("=", 1) for word in request_line.split())
     data = bytes.fromhex(words.pop("message"))
     base_hex = words.pop("base", None)
+    state = bytes.fromhex(words.pop("state")) if "state" in words else None
     limits = Limits(**{name: int(value) for name, value in words.items()})
     try:
         # The base stands for tensors that the reader already holds, so the limits skip it.
         base = None if base_hex is None else decode(bytes.fromhex(base_hex))
-        message = decode(data, base, limits)
+        message = decode(data, base, limits, state)
     except Refusal as refusal:
         return {"error": refusal.error_class, "refusal": refusal.name}
     return {

@@ -11,20 +11,20 @@ from .refusals import require
 MAGIC = b"\x89GWF"
 PREAMBLE_BYTES = 6
 HEADER_BYTES = 12
-TENSOR, SEGMENT, END, BASE, METADATA = 1, 2, 3, 4, 128
+TENSOR, SEGMENT, END, BASE, STATE, METADATA = 1, 2, 3, 4, 5, 128
 
 
-def read_preamble(data: bytes) -> int:
-    """Give the structure. A short input is only truncated if the bytes present are right."""
+def read_preamble(data: bytes) -> tuple[int, int]:
+    """Give the version and structure. A short input is only truncated if its bytes are right."""
     require(MAGIC.startswith(data[:4]), "magic")
     require(len(data) > 4, "truncated")
-    require(data[4] == 1, "version")
+    require(data[4] in (1, 2), "version")
     require(len(data) > 5, "truncated")
     require(data[5] <= MAPPING, "structure")
-    return data[5]
+    return data[4], data[5]
 
 
-def read_records(data: bytes, limits: Limits) -> Iterator[tuple[int, int, bytes]]:
+def read_records(data: bytes, version: int, limits: Limits) -> Iterator[tuple[int, int, bytes]]:
     """Yield the offset, kind and body of each checked record, up to the end record."""
     offset = PREAMBLE_BYTES
     previous = crc32c(data[:PREAMBLE_BYTES])
@@ -42,7 +42,9 @@ def read_records(data: bytes, limits: Limits) -> Iterator[tuple[int, int, bytes]
         require(checksum == crc32c(header[8:] + body), "checksum")
 
         kind = header[11]
-        require(TENSOR <= kind <= BASE or kind >= METADATA, "record-kind")
+        require(
+            TENSOR <= kind <= (STATE if version >= 2 else BASE) or kind >= METADATA, "record-kind"
+        )
         yield offset, kind, body
         if kind == END:
             require(end == len(data), "trailing")

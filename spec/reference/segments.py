@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .blocks import LOWRANK, RAW, read_values
+from .blocks import LOWRANK, RAW, STEPS, read_steps, read_values
+from .exponent import Classes
 from .fields import Body
 from .limits import MAX_ENTRIES, Limits
-from .positions import DENSE, SEEDED, read_positions
+from .positions import DENSE, EXPONENT, SEEDED, read_positions
 from .refusals import require
-from .tensors import ADD, Description
+from .tensors import ADD, OFFSET, Description
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,12 @@ class Segment:
     layer: int
     last: bool
     end: int  # One past the range.
-    positions: Sequence[int]
+    positions: Sequence[int] | Classes
     values: Sequence[float]  # Integers, unless the layer is `add`.
 
 
 def read_segment(
-    body: Body, tensor: Description, previous: Segment | None, limits: Limits
+    body: Body, tensor: Description, previous: Segment | None, version: int, limits: Limits
 ) -> Segment:
     head = body.u8()
     require(head & 0x30 == 0, "segment-flags")
@@ -30,15 +31,22 @@ def read_segment(
     kind = tensor.layers[layer]
 
     encoding = body.u8()
-    require(encoding <= SEEDED, "index-encoding")
+    require(encoding <= (EXPONENT if version >= 2 else SEEDED), "index-encoding")
     require(not (tensor.sparse and encoding == DENSE), "sparse-flag")
     block = body.u8()
-    require(block <= LOWRANK, "value-block")
-    require(block == RAW or kind == ADD, "block-use")
+    require(block <= (STEPS if version >= 2 else LOWRANK), "value-block")
+    if block == STEPS:
+        require(kind == OFFSET and tensor.extension.patch, "block-use")
+    else:
+        require(block == RAW or kind == ADD, "block-use")
+    require((block == STEPS) == (encoding == EXPONENT), "block-use")
     require(block != LOWRANK or encoding == DENSE, "block-use")
 
     start, span = (0, tensor.d) if whole else (body.varint(), body.varint())
     require(span >= 1 and start + span <= tensor.d, "segment-range")
+    if tensor.extension.patch:
+        part = tensor.extension.part_size
+        require(start // part == (start + span - 1) // part, "segment-range")
     if previous is not None:
         follows = layer == previous.layer and start >= previous.end
         require(layer > previous.layer or follows, "segment-order")
@@ -46,5 +54,9 @@ def read_segment(
     require(1 <= count <= span and (count <= MAX_ENTRIES or block == LOWRANK), "segment-count")
 
     positions = read_positions(body, encoding, start, span, count)
-    values = read_values(body, block, count, kind, tensor.dtype, limits)
+    values: Sequence[float]
+    if isinstance(positions, Classes):
+        values = read_steps(body, positions.counts, tensor.dtype)
+    else:
+        values = read_values(body, block, count, kind, tensor.dtype, version, limits)
     return Segment(layer, last, start + span, positions, values)
