@@ -1,11 +1,15 @@
 //! Section 4: the fields of a record's body.
 
 use crate::memory;
+use crate::preamble::Version;
 use crate::real::Real;
 use crate::refusal::{require, Refusal, Result};
 use crate::varint;
 
+#[derive(Clone)]
 pub struct Body<'a> {
+    /// That of the message, which decides the ids and bits that are assigned.
+    pub version: Version,
     rest: &'a [u8],
     rest_offset: usize,
     field_offset: usize,
@@ -13,8 +17,9 @@ pub struct Body<'a> {
 
 impl<'a> Body<'a> {
     /// `offset` is that of `bytes` in the message.
-    pub fn new(bytes: &'a [u8], offset: usize) -> Self {
+    pub fn new(bytes: &'a [u8], offset: usize, version: Version) -> Self {
         Body {
+            version,
             rest: bytes,
             rest_offset: offset,
             field_offset: offset,

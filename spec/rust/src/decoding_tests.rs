@@ -2,6 +2,7 @@
 
 use crate::base::Base;
 use crate::generator::word_pairs;
+use crate::preamble::Version;
 use crate::record::{Kind, RecordWriter};
 use crate::*;
 
@@ -31,7 +32,7 @@ fn base() -> Message {
 
 /// A message of one tensor record, after a base record for `base()`.
 fn message(body: &[u8]) -> Vec<u8> {
-    let mut records = RecordWriter::new(Structure::Single);
+    let mut records = RecordWriter::new(Version::One, Structure::Single);
     records.write(Kind::Base, &Base::new(&base()).unwrap().digest());
     records.write(Kind::Tensor, body);
     let mut end = vec![1];

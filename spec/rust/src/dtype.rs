@@ -1,5 +1,6 @@
 //! Section 5.1: dtypes, widening and narrowing.
 
+use crate::preamble::Version;
 use crate::refusal::{Refusal, Result};
 
 macro_rules! dtypes {
@@ -12,9 +13,9 @@ macro_rules! dtypes {
         }
 
         impl Dtype {
-            pub(crate) fn from_id(id: u8) -> Result<Self> {
+            pub(crate) fn from_id(id: u8, version: Version) -> Result<Self> {
                 match id {
-                    $($id => Ok(Dtype::$variant),)*
+                    $($id if Dtype::$variant.since() <= version => Ok(Dtype::$variant),)*
                     _ => Err(Refusal::Dtype),
                 }
             }
@@ -54,9 +55,33 @@ dtypes! {
     14 Uint32 "uint32" 4,
     15 Uint64 "uint64" 8,
     16 Bool "bool" 1,
+    17 Float8E4m3fnuz "float8_e4m3fnuz" 1,
+    18 Float8E5m2fnuz "float8_e5m2fnuz" 1,
+    19 Float8E8m0fnu "float8_e8m0fnu" 1,
+    20 Float4E2m1fnX2 "float4_e2m1fn_x2" 1,
+    21 Float4E2m1fn "float4_e2m1fn" 1,
+    22 Float6E2m3fn "float6_e2m3fn" 1,
+    23 Float6E3m2fn "float6_e3m2fn" 1,
+    24 Int4 "int4" 1,
+    25 Uint4 "uint4" 1,
+    26 Complex32 "complex32" 4,
+    27 Bits8 "bits8" 1,
+    28 Bits16 "bits16" 2,
+    29 Bits1x8 "bits1x8" 1,
+    30 Bits2x4 "bits2x4" 1,
+    31 Bits4x2 "bits4x2" 1,
 }
 
 impl Dtype {
+    /// The first version that has this dtype.
+    pub(crate) fn since(self) -> Version {
+        if self as u8 <= Dtype::Bool as u8 {
+            Version::One
+        } else {
+            Version::Two
+        }
+    }
+
     pub(crate) fn is_float(self) -> bool {
         self as u8 <= Dtype::Float8E5m2 as u8
     }

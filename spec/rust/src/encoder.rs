@@ -1,11 +1,13 @@
 //! Writing a message.
 
 use crate::block::{affine, raw, ValueBlock};
+use crate::flags::{LAYERS_SHIFT, SPARSE};
 use crate::layer::LayerKind;
 use crate::positions::{self, IndexEncoding};
+use crate::preamble::Version;
 use crate::record::{Kind, RecordWriter, MAX_BODY_BYTES};
 use crate::segment::Segment;
-use crate::tensor::{element_count, LAYERS_SHIFT, SPARSE};
+use crate::tensor::element_count;
 use crate::{varint, Affine, Dtype, Structure};
 use std::collections::HashSet;
 use std::fmt;
@@ -47,6 +49,8 @@ pub enum EncodeError {
     TooLong,
     /// A [`Structure::Single`] message would not have exactly one tensor.
     Single,
+    /// This dtype is not in version 1, which is all that the encoder writes.
+    DtypeTooNew(Dtype),
 }
 
 impl fmt::Display for EncodeError {
@@ -65,6 +69,9 @@ impl fmt::Display for EncodeError {
             Self::NameRepeated => write!(f, "the name is already in use"),
             Self::TooLong => write!(f, "the name or metadata is too long for a record"),
             Self::Single => write!(f, "the structure calls for exactly one tensor"),
+            Self::DtypeTooNew(dtype) => {
+                write!(f, "version 1 of the format has no {}", dtype.name())
+            }
         }
     }
 }
@@ -73,7 +80,7 @@ impl std::error::Error for EncodeError {}
 
 type Result<T> = std::result::Result<T, EncodeError>;
 
-/// Builds a message one tensor at a time. Names are `""` unless the message is a mapping.
+/// Builds a version 1 message, one tensor at a time. Names are `""` unless the message is a mapping.
 #[derive(Debug)]
 pub struct Encoder {
     structure: Structure,
@@ -100,6 +107,9 @@ impl<'a> Layout<'a> {
         shape: &'a [u64],
         value_block: ValueBlock,
     ) -> Result<Self> {
+        if dtype.since() > Version::One {
+            return Err(EncodeError::DtypeTooNew(dtype));
+        }
         let elements = element_count(shape, dtype)
             .filter(|_| shape.len() <= u8::MAX.into())
             .ok_or(EncodeError::Shape)?;
@@ -167,7 +177,7 @@ impl Encoder {
     pub fn new(structure: Structure) -> Self {
         Encoder {
             structure,
-            records: RecordWriter::new(structure),
+            records: RecordWriter::new(Version::One, structure),
             tensors: 0,
             names: HashSet::new(),
         }

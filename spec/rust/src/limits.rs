@@ -1,9 +1,12 @@
 //! Section 11: limits.
 
+use crate::refusal::{Refusal, Result};
+
 /// The most that a message may ask of the decoder. Every limit is inclusive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The dense size of all tensors together.
+    /// The size of all tensors together, in the form that they are returned in, plus the records
+    /// of shared ones.
     pub max_bytes: u64,
     /// The length of a record's body.
     pub max_record_bytes: u64,
@@ -33,5 +36,27 @@ impl Default for Limits {
             max_name_bytes: 1024,
             max_metadata_bytes: 1 << 16,
         }
+    }
+}
+
+/// What a message has used of `max_bytes`.
+pub struct Budget {
+    left: u64,
+    /// What the current tensor has counted so far.
+    pub tensor: u64,
+}
+
+impl Budget {
+    pub fn new(limits: &Limits) -> Self {
+        Budget {
+            left: limits.max_bytes,
+            tensor: 0,
+        }
+    }
+
+    pub fn count(&mut self, bytes: u64) -> Result<()> {
+        self.left = self.left.checked_sub(bytes).ok_or(Refusal::LimitBytes)?;
+        self.tensor += bytes;
+        Ok(())
     }
 }

@@ -30,3 +30,22 @@ pub fn generated<T>(length: usize, mut item: impl FnMut(usize) -> Result<T>) -> 
     }
     Ok(items)
 }
+
+/// Makes room for `more` items.
+pub fn reserve<T>(items: &mut Vec<T>, more: usize) -> Result<()> {
+    items.try_reserve(more).map_err(|_| EXHAUSTED)
+}
+
+pub fn push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
+    reserve(items, 1)?;
+    items.push(item);
+    Ok(())
+}
+
+pub fn string(source: &str) -> Result<String> {
+    let mut text = String::new();
+    text.try_reserve_exact(source.len())
+        .map_err(|_| EXHAUSTED)?;
+    text.push_str(source);
+    Ok(text)
+}

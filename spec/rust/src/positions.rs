@@ -1,6 +1,7 @@
 //! Section 7: index encodings.
 
 use crate::body::Body;
+use crate::preamble::Version;
 use crate::refusal::{require, Refusal, Result};
 use crate::segment::Segment;
 use crate::{generator, memory, stream, Decoder};
@@ -13,15 +14,22 @@ pub enum IndexEncoding {
     Delta = 3,
     Bitmap = 4,
     Seeded = 5,
+    Exponent = 6,
 }
 
 impl IndexEncoding {
-    pub fn from_id(id: u8) -> Result<Self> {
+    pub fn from_id(id: u8, version: Version) -> Result<Self> {
         use IndexEncoding::*;
-        let all = [Dense, Int32, Int64, Delta, Bitmap, Seeded];
+        let all = [Dense, Int32, Int64, Delta, Bitmap, Seeded, Exponent];
         all.get(usize::from(id))
             .copied()
+            .filter(|&encoding| encoding != Exponent || version >= Version::Two)
             .ok_or(Refusal::IndexEncoding)
+    }
+
+    /// Whether reading it takes a bit for each position in the range.
+    pub fn uses_bitmap(self) -> bool {
+        matches!(self, IndexEncoding::Bitmap | IndexEncoding::Seeded)
     }
 }
 
@@ -51,6 +59,8 @@ impl Positions {
                 set_bits(&stream::read(body, span.div_ceil(8), 8, decoder)?, count)?
             }
             IndexEncoding::Seeded => set_bits(&draw(body.unsigned(8)?, span, count)?, count)?,
+            // It goes only with `steps`, and the two are read together.
+            IndexEncoding::Exponent => return Err(Refusal::BlockUse),
         };
         let ascending = listed.windows(2).all(|pair| pair[0] < pair[1]);
         require(
@@ -64,13 +74,13 @@ impl Positions {
     }
 
     /// The position of value `i`.
-    pub fn get(&self, i: usize) -> usize {
-        (self.start + self.listed.as_ref().map_or(i as u64, |listed| listed[i])) as usize
+    pub fn get(&self, i: usize) -> u64 {
+        self.start + self.listed.as_ref().map_or(i as u64, |listed| listed[i])
     }
 }
 
 /// Saturates, because a sum that wrapped could land back inside the range.
-fn accumulate(mut gaps: Vec<u64>) -> Vec<u64> {
+pub fn accumulate(mut gaps: Vec<u64>) -> Vec<u64> {
     let mut next = 0u64;
     for gap in &mut gaps {
         *gap = next.saturating_add(*gap);

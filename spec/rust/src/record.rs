@@ -2,7 +2,7 @@
 
 use crate::body::Body;
 use crate::crc32c::crc32c;
-use crate::preamble::{self, Structure};
+use crate::preamble::{self, Structure, Version};
 use crate::refusal::{require, Refusal, Result};
 use crate::varint::little_endian;
 
@@ -15,6 +15,7 @@ pub enum Kind {
     Segment = 2,
     End = 3,
     Base = 4,
+    State = 5,
     Metadata = 128,
 }
 
@@ -28,6 +29,7 @@ fn link(offset: usize, previous: u32, checksum_length_kind: &[u8]) -> u32 {
 
 pub struct RecordReader<'a> {
     input: &'a [u8],
+    version: Version,
     max_record_bytes: u64,
     link: u32,
     /// Where the current record starts.
@@ -39,14 +41,15 @@ pub struct RecordReader<'a> {
 
 impl<'a> RecordReader<'a> {
     /// `input` starts with a preamble that has been checked.
-    pub fn new(input: &'a [u8], max_record_bytes: u64) -> Self {
+    pub fn new(input: &'a [u8], version: Version, max_record_bytes: u64) -> Self {
         RecordReader {
             input,
+            version,
             max_record_bytes,
             link: crc32c(&[&input[..preamble::LENGTH]]),
             start: 0,
             end: preamble::LENGTH,
-            body: Body::new(&[], 0),
+            body: Body::new(&[], 0, version),
         }
     }
 
@@ -59,11 +62,12 @@ impl<'a> RecordReader<'a> {
                 2 => Kind::Segment,
                 3 => Kind::End,
                 4 => Kind::Base,
+                5 if self.version >= Version::Two => Kind::State,
                 128 => Kind::Metadata,
                 129.. => continue,
                 _ => return Err(Refusal::RecordKind),
             };
-            self.body = Body::new(bytes, self.start + HEADER_BYTES);
+            self.body = Body::new(bytes, self.start + HEADER_BYTES, self.version);
             return Ok(kind);
         }
     }
@@ -71,7 +75,7 @@ impl<'a> RecordReader<'a> {
     fn check_next(&mut self) -> Result<(u8, &'a [u8])> {
         self.start = self.end;
         // A fault in the framing is reported at the start of its record.
-        self.body = Body::new(&[], self.start);
+        self.body = Body::new(&[], self.start, self.version);
         let (header, rest) = self.input[self.start..]
             .split_at_checked(HEADER_BYTES)
             .ok_or(Refusal::Truncated)?;
@@ -94,8 +98,8 @@ pub struct RecordWriter {
 }
 
 impl RecordWriter {
-    pub fn new(structure: Structure) -> Self {
-        let bytes = preamble::write(structure);
+    pub fn new(version: Version, structure: Structure) -> Self {
+        let bytes = preamble::write(version, structure);
         RecordWriter {
             link: crc32c(&[&bytes]),
             bytes,

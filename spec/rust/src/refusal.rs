@@ -11,7 +11,7 @@ pub enum Class {
     Unsupported,
     /// It asks for more than the reader allows, or for more memory than there is.
     Limit,
-    /// It does not fit the base that the reader holds.
+    /// It does not fit the base or the state that the reader holds.
     Mismatch,
     /// No reader will accept it.
     Corrupt,
@@ -91,6 +91,8 @@ refusals! {
     Mismatch {
         BaseDigest = "base-digest",
         BaseTensor = "base-tensor",
+        BaseCheck = "base-check",
+        State = "state",
     }
     Corrupt {
         Magic = "magic",
@@ -137,6 +139,11 @@ refusals! {
         Contexts = "contexts",
         CoderName = "coder-name",
         Payload = "payload",
+        StateName = "state-name",
+        Checks = "checks",
+        ResultCheck = "result-check",
+        Tie = "tie",
+        Classes = "classes",
     }
 }
 
@@ -150,6 +157,10 @@ pub struct DecodeError {
 }
 
 impl DecodeError {
+    pub(crate) fn at(offset: usize) -> impl Fn(Refusal) -> Self {
+        move |refusal| DecodeError { refusal, offset }
+    }
+
     /// The class of the refusal.
     pub fn class(&self) -> Class {
         self.refusal.class()

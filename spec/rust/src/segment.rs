@@ -2,10 +2,10 @@
 
 use crate::block::ValueBlock;
 use crate::body::Body;
+use crate::header::TensorHeader;
 use crate::layer::LayerKind;
 use crate::positions::IndexEncoding;
 use crate::refusal::{require, Refusal, Result};
-use crate::tensor::TensorHeader;
 use crate::{varint, MAX_ENTRIES, MAX_SPAN};
 
 const LAYER: u8 = 0x0F;
@@ -31,17 +31,22 @@ impl Segment {
         let layer = usize::from(head & LAYER);
         let kind = *tensor.layers.get(layer).ok_or(Refusal::SegmentLayer)?;
 
-        let index_encoding = IndexEncoding::from_id(body.u8()?)?;
+        let index_encoding = IndexEncoding::from_id(body.u8()?, body.version)?;
         let dense = index_encoding == IndexEncoding::Dense;
         require(!(dense && tensor.sparse), Refusal::SparseFlag)?;
 
-        let value_block = ValueBlock::from_id(body.u8()?)?;
+        let value_block = ValueBlock::from_id(body.u8()?, body.version)?;
         let lowrank = value_block == ValueBlock::Lowrank;
-        require(
-            value_block == ValueBlock::Raw || kind == LayerKind::Add,
-            Refusal::BlockUse,
-        )?;
-        require(dense || !lowrank, Refusal::BlockUse)?;
+        let exponent = index_encoding == IndexEncoding::Exponent;
+        let usable = match value_block {
+            ValueBlock::Raw => !exponent,
+            ValueBlock::Affine | ValueBlock::Table | ValueBlock::Grid => {
+                kind == LayerKind::Add && !exponent
+            }
+            ValueBlock::Lowrank => kind == LayerKind::Add && dense,
+            ValueBlock::Steps => kind == LayerKind::Offset && tensor.patch().is_some() && exponent,
+        };
+        require(usable, Refusal::BlockUse)?;
 
         let (start, span) = match head & WHOLE {
             0 => (body.varint()?, body.varint()?),
@@ -51,12 +56,13 @@ impl Segment {
             .checked_add(span)
             .is_some_and(|end| end <= tensor.elements);
         require(span >= 1 && inside, Refusal::SegmentRange)?;
+        if let Some(patch) = tensor.patch() {
+            let in_one_part = patch.part_of(start) == patch.part_of(start + span - 1);
+            require(in_one_part, Refusal::SegmentRange)?;
+        }
         let in_order = previous.is_none_or(|p| (layer, start) >= (p.layer, p.start + p.span));
         require(in_order, Refusal::SegmentOrder)?;
-        if matches!(
-            index_encoding,
-            IndexEncoding::Bitmap | IndexEncoding::Seeded
-        ) {
+        if index_encoding.uses_bitmap() {
             require(span <= MAX_SPAN, Refusal::SegmentSpan)?;
         }
 

@@ -2,18 +2,15 @@
 
 use crate::base::Base;
 use crate::body::Body;
+use crate::flags::Flags;
+use crate::header::TensorHeader;
 use crate::layer::{self, LayerKind};
+use crate::limits::Budget;
 use crate::record::RecordReader;
 use crate::refusal::{require, Refusal, Result};
-use crate::transform::Transform;
-use crate::{memory, Decoder, Dtype, Structure};
-use std::collections::HashSet;
-
-pub const SPARSE: u8 = 1;
-const BASED: u8 = 2;
-const TRANSFORMED: u8 = 4;
-const UNASSIGNED: u8 = 8;
-pub const LAYERS_SHIFT: u8 = 4;
+use crate::segment_reader::SegmentReader;
+use crate::{entries, memory, CompactTensor, Decoder, Dtype, Elements, Structure};
+use std::collections::{HashMap, HashSet};
 
 /// A dense tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,123 +42,192 @@ pub fn element_count(shape: &[u64], dtype: Dtype) -> Option<u64> {
     (bytes < 1 << 63).then(|| shape.iter().product())
 }
 
-/// The fields of a tensor record that come before its first segment.
-pub struct TensorHeader<'a> {
-    pub number: u64,
-    pub name: &'a str,
-    pub dtype: Dtype,
-    pub shape: Vec<u64>,
-    /// The specification's `d`. Times the element size, it is known to fit in a `usize`.
-    pub elements: u64,
-    pub sparse: bool,
-    /// The elements of the base tensor, if this one is based.
-    pub base: Option<&'a [u8]>,
-    pub layers: Vec<LayerKind>,
-    pub transform: Option<Transform>,
+/// What the caller asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    Dense,
+    /// Sparse tensors as entries.
+    Entries,
+    /// Also based tensors as changes, where no `add` layer touches every element.
+    Changes,
+    /// Changes that will be written over the base.
+    InPlace,
+}
+
+impl Output {
+    /// Whether this tensor is returned as positions with their elements.
+    fn lists(self, tensor: &TensorHeader) -> bool {
+        match self {
+            Output::Dense => false,
+            Output::Entries => tensor.sparse,
+            Output::Changes | Output::InPlace => {
+                tensor.sparse || tensor.based && !tensor.layers.contains(&LayerKind::Add)
+            }
+        }
+    }
+}
+
+/// What a later tie needs of a shared tensor.
+struct Shared<'a> {
+    header: TensorHeader<'a>,
+    segments: Vec<Body<'a>>,
+    /// What it counted against `max_bytes`.
+    counted: u64,
 }
 
 /// The tensors of a message so far, with what the next one is checked against.
 pub struct Tensors<'a> {
-    pub decoded: Vec<Tensor>,
-    /// Set once a base record has been checked.
-    pub base: Option<Base<'a>>,
+    pub decoded: Vec<CompactTensor>,
+    pub has_base_record: bool,
+    pub has_state_record: bool,
     structure: Structure,
+    output: Output,
+    base: Option<&'a Base<'a>>,
     names: HashSet<&'a str>,
-    bytes_left: u64,
+    shared: HashMap<u64, Shared<'a>>,
+    budget: Budget,
     decoder: &'a Decoder<'a>,
 }
 
 impl<'a> Tensors<'a> {
-    pub fn new(structure: Structure, decoder: &'a Decoder<'a>) -> Self {
+    pub fn new(
+        structure: Structure,
+        output: Output,
+        base: Option<&'a Base<'a>>,
+        decoder: &'a Decoder<'a>,
+    ) -> Self {
         Tensors {
             decoded: Vec::new(),
-            base: None,
+            has_base_record: false,
+            has_state_record: false,
             structure,
+            output,
+            base,
             names: HashSet::new(),
-            bytes_left: decoder.limits.max_bytes,
+            shared: HashMap::new(),
+            budget: Budget::new(&decoder.limits),
             decoder,
         }
     }
 
     /// Reads the current tensor record and the segment records that complete it.
     pub fn read(&mut self, records: &mut RecordReader<'a>) -> Result<()> {
-        let header = self.read_header(&mut records.body)?;
-        let data = match header.dtype {
-            Dtype::Float64 => layer::build::<f64>(records, &header, self.decoder)?,
-            _ => layer::build::<f32>(records, &header, self.decoder)?,
-        };
-        let mut name = String::new();
-        name.try_reserve_exact(header.name.len())
-            .map_err(|_| memory::EXHAUSTED)?;
-        name.push_str(header.name);
-        self.decoded.try_reserve(1).map_err(|_| memory::EXHAUSTED)?;
-        self.decoded.push(Tensor {
-            name,
-            dtype: header.dtype,
-            shape: header.shape,
-            data,
-        });
-        Ok(())
-    }
-
-    fn read_header(&mut self, body: &mut Body<'a>) -> Result<TensorHeader<'a>> {
         let limits = &self.decoder.limits;
+        let body = &mut records.body;
+        let record_length = body.remaining();
         let number = self.decoded.len() as u64;
         require(number < limits.max_tensors, Refusal::LimitTensors)?;
         require(body.varint()? == number, Refusal::TensorNumber)?;
         let name = self.read_name(body)?;
-        let dtype = Dtype::from_id(body.u8()?)?;
+        let dtype = Dtype::from_id(body.u8()?, body.version)?;
 
         let rank = body.u8()?;
         require(u64::from(rank) <= limits.max_rank, Refusal::LimitRank)?;
         let shape = memory::generated(rank.into(), |_| body.varint())?;
-        let elements = element_count(&shape, dtype).ok_or(Refusal::ShapeSize)?;
-        let bytes = elements * dtype.size() as u64;
-        self.bytes_left = self
-            .bytes_left
-            .checked_sub(bytes)
-            .ok_or(Refusal::LimitBytes)?;
-        let bytes = usize::try_from(bytes).map_err(|_| memory::EXHAUSTED)?;
+        let count = element_count(&shape, dtype).ok_or(Refusal::ShapeSize)?;
+        let bytes = count * dtype.size() as u64;
+        self.budget.tensor = 0;
+        // For any other output, what the tensor counts depends on the fields that follow.
+        if self.output == Output::Dense {
+            self.budget.count(bytes)?;
+        }
 
-        let flags = body.u8()?;
-        require(flags & UNASSIGNED == 0, Refusal::TensorFlags)?;
-        let layer_count = flags >> LAYERS_SHIFT;
-        require(
-            u64::from(layer_count) <= limits.max_layers,
-            Refusal::LimitLayers,
-        )?;
-        let sparse = flags & SPARSE != 0;
-        require(
-            !sparse || flags & (BASED | TRANSFORMED) == 0,
-            Refusal::SparseFlag,
-        )?;
-
-        let mut base = None;
-        if flags & BASED != 0 {
-            let held = self.base.as_ref().ok_or(Refusal::BaseRecord)?;
-            let found = held.find(self.structure, name, self.decoded.len());
+        let held = self
+            .base
+            .and_then(|base| base.find(self.structure, name, self.decoded.len()))
             // The caller may have built the base by hand, so its length is not taken on trust.
-            let fits = |t: &&Tensor| t.dtype == dtype && t.shape == shape && t.data.len() == bytes;
-            base = Some(&found.filter(fits).ok_or(Refusal::BaseTensor)?.data[..]);
-        }
+            .filter(|t| t.dtype == dtype && t.shape == shape && t.data.len() as u64 == bytes)
+            .map(|tensor| tensor.data);
+        require(
+            held.is_some() || self.output != Output::InPlace,
+            Refusal::BaseTensor,
+        )?;
 
-        let layers = layer::read_kinds(body, layer_count, dtype, base.is_some())?;
-        let mut transform = None;
-        if flags & TRANSFORMED != 0 {
-            require(layers.contains(&LayerKind::Add), Refusal::LayerUse)?;
-            transform = Some(Transform::read(body)?);
-        }
-        Ok(TensorHeader {
-            number,
-            name,
+        let flags = Flags::read(body, limits)?;
+        let elements = if flags.tied {
+            self.read_tie(body, dtype, &shape, held)?
+        } else {
+            if flags.based {
+                let named = self.has_base_record || self.has_state_record || flags.checks != 0;
+                require(named, Refusal::BaseRecord)?;
+                require(held.is_some() || self.needs_no_base(), Refusal::BaseTensor)?;
+            }
+            let header = TensorHeader::read(body, dtype, memory::copied(&shape)?, flags, held)?;
+            if flags.shared {
+                self.budget.count(record_length)?;
+            }
+            self.read_segments(records, header, flags.shared)?
+        };
+        let tensor = CompactTensor {
+            name: memory::string(name)?,
             dtype,
             shape,
             elements,
-            sparse,
-            base,
-            layers,
-            transform,
-        })
+        };
+        memory::push(&mut self.decoded, tensor)
+    }
+
+    /// Whether this is the reader of section 5.3, which gives changes and holds no base.
+    fn needs_no_base(&self) -> bool {
+        self.output == Output::Changes && self.base.is_none() && self.has_state_record
+    }
+
+    fn read_segments(
+        &mut self,
+        records: &mut RecordReader<'a>,
+        header: TensorHeader<'a>,
+        shared: bool,
+    ) -> Result<Elements> {
+        let listed = self.output.lists(&header);
+        if !listed && self.output != Output::Dense {
+            self.budget.count(header.bytes())?;
+        }
+        let number = self.decoded.len() as u64;
+        let mut kept = Vec::new();
+        let mut segments = SegmentReader::from_message(
+            records,
+            number,
+            &mut self.budget,
+            listed,
+            shared.then_some(&mut kept),
+        );
+        let elements = build(&mut segments, &header, self.output, self.decoder)?;
+        if shared {
+            let shared = Shared {
+                header,
+                segments: kept,
+                counted: self.budget.tensor,
+            };
+            self.shared.try_reserve(1).map_err(|_| memory::EXHAUSTED)?;
+            self.shared.insert(number, shared);
+        }
+        Ok(elements)
+    }
+
+    /// Section 5.5. `held` is the base tensor of the tied one's own name or number.
+    fn read_tie(
+        &mut self,
+        body: &mut Body,
+        dtype: Dtype,
+        shape: &[u64],
+        held: Option<&'a [u8]>,
+    ) -> Result<Elements> {
+        let number = body.varint()?;
+        let alike = |s: &&Shared| s.header.dtype == dtype && s.header.shape == shape;
+        let earlier = self.shared.get(&number).filter(alike).ok_or(Refusal::Tie)?;
+        body.finish()?;
+        // The two have one dense size, so the earlier tensor counted whatever this one has.
+        self.budget.count(earlier.counted - self.budget.tensor)?;
+        if !earlier.header.based {
+            return self.decoded[number as usize].elements.copied();
+        }
+        require(held.is_some() || self.needs_no_base(), Refusal::BaseTensor)?;
+        let header = TensorHeader {
+            base: held,
+            ..earlier.header.clone()
+        };
+        let mut segments = SegmentReader::from_kept(&earlier.segments, body.version);
+        build(&mut segments, &header, self.output, self.decoder)
     }
 
     fn read_name(&mut self, body: &mut Body<'a>) -> Result<&'a str> {
@@ -179,4 +245,31 @@ impl<'a> Tensors<'a> {
         require(self.names.insert(name), Refusal::NameRepeated)?;
         Ok(name)
     }
+}
+
+fn build(
+    segments: &mut SegmentReader,
+    tensor: &TensorHeader,
+    output: Output,
+    decoder: &Decoder,
+) -> Result<Elements> {
+    let wide = tensor.dtype == Dtype::Float64;
+    if !output.lists(tensor) {
+        let build = if wide {
+            layer::build::<f64>
+        } else {
+            layer::build::<f32>
+        };
+        return build(segments, tensor, decoder).map(Elements::Dense);
+    }
+    if tensor.based {
+        let in_place = output == Output::InPlace;
+        return entries::changes(segments, tensor, in_place, decoder).map(Elements::Changes);
+    }
+    let build = if wide {
+        entries::sparse::<f64>
+    } else {
+        entries::sparse::<f32>
+    };
+    build(segments, tensor, decoder).map(Elements::Sparse)
 }

@@ -48,6 +48,21 @@ fn conform_reads_what_encode_writes() {
 }
 
 #[test]
+fn conform_compares_the_state() {
+    // An empty list that follows the state named by the byte 7.
+    let message = "8947574602017d11e717d98481f401000005078f67c5dea1288665020000030013";
+    let requests =
+        format!("state=07 message={message}\nstate=08 message={message}\nmessage={message}\n");
+    let replies = String::from_utf8(run(CONFORM, &[], requests.as_bytes()).unwrap()).unwrap();
+    let refused = r#"{"error": "mismatch", "refusal": "state"}"#;
+    let decoded = r#"{"structure": 1, "metadata": null, "tensors": []}"#;
+    assert_eq!(
+        replies.lines().collect::<Vec<_>>(),
+        [decoded, refused, refused]
+    );
+}
+
+#[test]
 fn misuse_fails() {
     assert_eq!(run(ENCODE, &["topk", "1"], &[0; 4]), None);
     assert_eq!(run(ENCODE, &["topk", "2", "1"], &[0; 4]), None);

@@ -4,9 +4,11 @@ pub mod affine;
 mod grid;
 mod lowrank;
 pub mod raw;
+pub mod steps;
 mod table;
 
 use crate::body::Body;
+use crate::preamble::Version;
 use crate::real::Real;
 use crate::refusal::{require, Refusal, Result};
 use crate::segment::Segment;
@@ -19,17 +21,21 @@ pub enum ValueBlock {
     Table = 2,
     Grid = 3,
     Lowrank = 4,
+    Steps = 5,
 }
 
 impl ValueBlock {
-    pub fn from_id(id: u8) -> Result<Self> {
+    pub fn from_id(id: u8, version: Version) -> Result<Self> {
         use ValueBlock::*;
-        let all = [Raw, Affine, Table, Grid, Lowrank];
-        all.get(usize::from(id)).copied().ok_or(Refusal::ValueBlock)
+        let all = [Raw, Affine, Table, Grid, Lowrank, Steps];
+        all.get(usize::from(id))
+            .copied()
+            .filter(|&block| block != Steps || version >= Version::Two)
+            .ok_or(Refusal::ValueBlock)
     }
 }
 
-/// Hands each value of an `add` segment to `emit`, with its number.
+/// Hands each value of an `add` segment to `emit`, with its number, in order.
 ///
 /// Values are not collected, because a `lowrank` block can be as large as its tensor.
 pub fn read_reals<W: Real>(
@@ -45,6 +51,7 @@ pub fn read_reals<W: Real>(
         ValueBlock::Table => table::read(body, count, decoder, emit),
         ValueBlock::Grid => grid::read(body, count, decoder, emit),
         ValueBlock::Lowrank => lowrank::read(body, count, decoder, emit),
+        ValueBlock::Steps => Err(Refusal::BlockUse),
     }
 }
 

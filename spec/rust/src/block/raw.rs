@@ -17,7 +17,7 @@ pub fn read<'a>(
     allowed: impl Fn(Dtype) -> bool,
 ) -> Result<(Dtype, Cow<'a, [u8]>)> {
     let form = body.u8()?;
-    let stored = Dtype::from_id(form & !PLANES)?;
+    let stored = Dtype::from_id(form & !PLANES, body.version)?;
     require(allowed(stored), Refusal::RawDtype)?;
     let elements = match form & PLANES {
         0 => Cow::Borrowed(body.bytes(count * stored.size() as u64)?),
@@ -50,12 +50,7 @@ pub fn read_reals<W: Real>(
 fn join_planes(body: &mut Body, count: u64, stored: Dtype, decoder: &Decoder) -> Result<Vec<u8>> {
     let size = stored.size();
     let mut elements = memory::filled(0, count as usize * size)?;
-    for byte in 0..size {
-        let plane = stream::read(body, count, 8, decoder)?;
-        for (element, symbol) in elements.chunks_exact_mut(size).zip(plane) {
-            element[byte] = symbol as u8;
-        }
-    }
+    read_planes(body, &mut elements, size, decoder)?;
     if stored.is_float() && size >= 2 {
         for element in elements.chunks_exact_mut(size) {
             let top = &mut element[size - 2..];
@@ -64,6 +59,22 @@ fn join_planes(body: &mut Body, count: u64, stored: Dtype, decoder: &Decoder) ->
         }
     }
     Ok(elements)
+}
+
+/// Fills `elements`, which is not empty, from one stream for each byte of an element.
+pub fn read_planes(
+    body: &mut Body,
+    elements: &mut [u8],
+    size: usize,
+    decoder: &Decoder,
+) -> Result<()> {
+    for byte in 0..size {
+        let plane = stream::read(body, (elements.len() / size) as u64, 8, decoder)?;
+        for (element, symbol) in elements.chunks_exact_mut(size).zip(plane) {
+            element[byte] = symbol as u8;
+        }
+    }
+    Ok(())
 }
 
 pub fn write(out: &mut Vec<u8>, stored: Dtype, elements: &[u8]) {

@@ -67,9 +67,10 @@ fn least_width(symbols: &[u64]) -> u32 {
 mod tests {
     use super::*;
     use crate::generator::word_pairs;
+    use crate::preamble::Version;
 
     fn read_all(bytes: &[u8], n: usize) -> Result<Vec<u64>> {
-        let mut body = Body::new(bytes, 0);
+        let mut body = Body::new(bytes, 0, Version::One);
         let symbols = read(&mut body, n as u64, 64, &Decoder::default())?;
         body.finish()?;
         Ok(symbols)

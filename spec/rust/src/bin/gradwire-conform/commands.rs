@@ -1,13 +1,19 @@
 //! Byte coders that run as child processes.
 
 use gradwire::{ByteCoder, ByteCoders, ExpandError};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
+/// A coder's name, a payload and the length that it should expand to.
+type Call = (String, Vec<u8>, usize);
+
 #[derive(Default)]
 pub struct Commands {
     by_name: HashMap<String, (String, Vec<String>)>,
+    /// A message is decoded several ways, and starting a process for each would be slow.
+    answers: RefCell<HashMap<Call, Result<Vec<u8>, ExpandError>>>,
 }
 
 impl Commands {
@@ -21,22 +27,13 @@ impl Commands {
             .insert(name.into(), (words.next()?, words.collect()));
         Some(())
     }
-}
 
-impl ByteCoders for Commands {
-    fn expand(
-        &self,
-        coder: ByteCoder,
-        payload: &[u8],
-        output: &mut [u8],
-    ) -> Result<(), ExpandError> {
-        let name = match coder {
-            ByteCoder::Zstd => "zstd",
-            ByteCoder::Deflate => "deflate",
-            // A plug-in's name never selects a coder that has an id.
-            ByteCoder::Plugin("zstd" | "deflate") => return Err(ExpandError::Missing),
-            ByteCoder::Plugin(name) => name,
-        };
+    /// Drops the answers kept so far.
+    pub fn forget(&self) {
+        self.answers.borrow_mut().clear();
+    }
+
+    fn run(&self, name: &str, payload: &[u8], output: &mut [u8]) -> Result<(), ExpandError> {
         let (program, arguments) = self.by_name.get(name).ok_or(ExpandError::Missing)?;
         let mut child = Command::new(program)
             .args(arguments)
@@ -66,5 +63,28 @@ impl ByteCoders for Commands {
         (exact && succeeded)
             .then_some(())
             .ok_or(ExpandError::Payload)
+    }
+}
+
+impl ByteCoders for Commands {
+    fn expand(
+        &self,
+        coder: ByteCoder,
+        payload: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), ExpandError> {
+        let name = match coder {
+            ByteCoder::Zstd => "zstd",
+            ByteCoder::Deflate => "deflate",
+            // A plug-in's name never selects a coder that has an id.
+            ByteCoder::Plugin("zstd" | "deflate") => return Err(ExpandError::Missing),
+            ByteCoder::Plugin(name) => name,
+        };
+        let mut answers = self.answers.borrow_mut();
+        let answer = answers
+            .entry((name.into(), payload.into(), output.len()))
+            .or_insert_with(|| self.run(name, payload, output).map(|()| output.to_vec()));
+        output.copy_from_slice(answer.as_ref().map_err(|&error| error)?);
+        Ok(())
     }
 }

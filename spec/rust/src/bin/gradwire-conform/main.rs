@@ -1,8 +1,10 @@
 //! Decodes one request a line from stdin, so that decoders can be compared. See the README.
 
+mod agreement;
 mod commands;
 mod protocol;
 
+use agreement::Settings;
 use commands::Commands;
 use gradwire::Decoder;
 use protocol::Request;
@@ -23,7 +25,8 @@ fn parse_arguments() -> Option<Commands> {
     Some(commands)
 }
 
-/// A bad request ends the run, since any reply could be taken for a verdict on its message.
+/// A bad request ends the run, since any reply could be taken for a verdict on its message. So
+/// does a disagreement between the ways to decode.
 fn serve(commands: &Commands) -> Result<(), Box<dyn Error>> {
     let mut out = BufWriter::new(io::stdout().lock());
     for line in io::stdin().lock().lines() {
@@ -40,7 +43,14 @@ fn serve(commands: &Commands) -> Result<(), Box<dyn Error>> {
             base: base.as_ref(),
             ..decoder
         };
-        match decoder.decode(&request.message) {
+        let settings = Settings {
+            decoder,
+            state: request.state.as_deref(),
+        };
+        let plain = settings.reader().decode(&request.message);
+        agreement::check(settings, &request.message, &plain)?;
+        commands.forget();
+        match plain {
             Ok(message) => protocol::write_message(&mut out, &message)?,
             Err(error) => protocol::write_refusal(&mut out, error.refusal)?,
         }

@@ -6,12 +6,14 @@ use std::io::{self, Write};
 pub struct Request {
     pub message: Vec<u8>,
     pub base: Option<Vec<u8>>,
+    pub state: Option<Vec<u8>>,
     pub limits: Limits,
 }
 
 impl Request {
     pub fn parse(line: &str) -> Result<Self, String> {
-        let (mut message, mut base, mut limits) = (None, None, Limits::default());
+        let (mut message, mut base, mut state) = (None, None, None);
+        let mut limits = Limits::default();
         for word in line.split_ascii_whitespace() {
             let (key, value) = word
                 .split_once('=')
@@ -20,6 +22,7 @@ impl Request {
             match key {
                 "message" => message = Some(bytes()?),
                 "base" => base = Some(bytes()?),
+                "state" => state = Some(bytes()?),
                 _ => {
                     let limit =
                         limit_named(&mut limits, key).ok_or(format!("unknown key {key}"))?;
@@ -30,6 +33,7 @@ impl Request {
         Ok(Request {
             message: message.ok_or("a request needs message=")?,
             base,
+            state,
             limits,
         })
     }
