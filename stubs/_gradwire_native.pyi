@@ -301,6 +301,10 @@ def grid_expand(
     """Puts the value of each code in `sum`, or adds it. `magnitudes` is the step and then up to
     three centroids, as reals like those of `sum`. Refuses magnitudes that are not finite."""
 
+def add_grid(codes: _Buffer, trellis: bool, magnitudes: _Buffer, sum: NDArray[np.float32]) -> float:
+    """Adds them, and gives the sum of squares then. That is taken in float32, a few hundred at a
+    time."""
+
 # api/grid_quantize.h
 
 STEP: int
@@ -867,6 +871,17 @@ def survey(
     scratch: NDArray[np.float32],
 ) -> int:
     """`energies` gets those of each matrix's rows, and then of its columns."""
+
+def blend_and_survey(
+    x: NDArray[np.float32],
+    factor: float,
+    y: NDArray[np.float32],
+    columns: int,
+    out: NDArray[np.float32],
+    energies: NDArray[np.float32],
+    survey: NDArray[np.float64],
+) -> int:
+    """What `blend` and then `survey` would do for one matrix that is not narrow, in one pass."""
 
 # api/table.h
 

@@ -36,8 +36,8 @@ _SEEN = 0.999
 @dataclass(frozen=True, kw_only=True)
 class LowRank(Layered):
     """The nearest matrix of this `rank`, or stack of such matrices, with quantized factors.
-    Vectors, sparse tensors, and matrices no larger than their factors travel exactly. `effort` is 0
-    to 3."""
+    Vectors, sparse tensors, and matrices no larger than their factors travel exactly.
+    `effort` is 0 to 3."""
 
     name = "lowrank"
     rank: int
@@ -73,25 +73,20 @@ class LowRank(Layered):
     def _factored(self, parts: Sequence[Part]) -> list[tuple[list[bytes] | None, Array | None]]:
         """Each part's segments and basis. Only values near the ends of the working type's range
         leave no scale for the factors, and then there are no segments."""
-        matrices, rows, columns = (
-            Surveyed([View(part) for part in parts]),
-            parts[0].rows,
-            parts[0].columns,
-        )
+        matrices = Surveyed([View(part) for part in parts])
+        rows, columns = parts[0].rows, parts[0].columns
         width, passes = min(self.rank + _OVERSAMPLING, rows, columns), 2 + 2 * self.effort
         energies = matrices.survey[:, native.ENERGY]
         matrices.find_directions([width] * len(parts), passes)
         squares = np.square(matrices.strengths.reshape(-1, width), dtype=float)
         if ((squares[:, -1] == 0) & (squares.sum(1) < _SEEN * energies)).any():
             # The iteration starts from fixed signs, and some rows cancel under those.
-            matrices.find_directions(
-                [width] * len(parts), passes, _strongest_lines(matrices, width)
-            )
+            start = _strongest_lines(matrices, width)
+            matrices.find_directions([width] * len(parts), passes, start)
             squares = np.square(matrices.strengths.reshape(-1, width), dtype=float)
         held, ranks = squares[:, : self.rank].sum(1), (squares[:, : self.rank] > 0).sum(1)
-        missed = np.minimum(
-            np.maximum(energies - held, energies * 1e-6), held * _MOST_LOST / _ROUNDING_SHARE
-        )
+        missed = np.maximum(energies - held, energies * 1e-6)
+        missed = np.minimum(missed, held * _MOST_LOST / _ROUNDING_SHARE)
         steps = np.sqrt(12 * _ROUNDING_SHARE * missed / (self.rank * (rows + columns)))
         each = matrices.views, energies, Factors(matrices, ranks, steps).segments()
         return [

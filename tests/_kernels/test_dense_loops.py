@@ -133,3 +133,31 @@ def test_rans_fits_each_table_to_its_own_mostly_zero_tokens(tables, heavy):
         assert np.array_equal(frequencies > 0, counts > 0)
         slot = 4096 >> resolutions[:, None].astype(int)
         assert (np.abs(frequencies * slot - counts) < 4 * slot).all()
+
+
+@each("columns", [32, 37, 1024, 2100])
+@each("offset", [0, 1])
+def test_blending_and_surveying_at_once_is_one_after_the_other(columns, offset):
+    rng, rows = np.random.default_rng(columns), 40
+    kept, given, out = rng.standard_normal((3, rows, columns), F32)
+    kept[3:9], given[5:12], given[20] = 0, 0, -0.5 * kept[20]
+    out = np.append(np.ones(offset, F32), out)[offset:]
+    survey, energies = np.empty(native.SURVEY_FIELDS), np.empty(rows + columns, F32)
+    native.blend_and_survey(kept, 0.5, given, columns, out, energies, survey)
+    assert np.array_equal(out, (0.5 * kept + given).ravel())
+    wanted, wanted_energies = np.empty_like(survey), np.empty_like(energies)
+    native.survey(out, np.array([rows, columns]), wanted_energies, wanted, NOTHING)
+    assert np.array_equal(survey, wanted) and np.array_equal(energies, wanted_energies)
+    assert survey[native.LIVE_ROWS] == rows - 5
+
+
+@each("count", [5, 512, 3001])
+@each("trellis", [False, True])
+def test_adding_a_grid_gives_the_sum_of_squares(count, trellis):
+    rng = np.random.default_rng(count)
+    codes, magnitudes = rng.integers(0, 9, count, np.uint8), np.array([0.5, 0.4], F32)
+    values = rng.standard_normal(count, F32)
+    wanted = values + grid_values(codes, trellis, magnitudes)
+    energy = native.add_grid(codes, trellis, magnitudes, values)
+    assert np.array_equal(values, wanted)
+    assert energy == pytest.approx(np.square(wanted, dtype=F64).sum(), rel=1e-6)

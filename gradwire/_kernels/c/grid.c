@@ -2,6 +2,7 @@
 #ifndef real
 #include <float.h>
 
+#include "matrices.h"
 #include "trellis.h"
 #include "vectors.h"
 
@@ -51,7 +52,14 @@ INLINE int64_t find_signs(int size, const void *codes, size_t n, bool trellis,
 /* No sum is ever -0, so the sign of level 0 is free to differ between a hook and the plain loop. */
 int64_t gw_grid_expand(items_in codes, bool trellis, bytes_in magnitudes, reals_out sum, bool add) {
     REQUIRE(sum.n == codes.n && codes.item <= 4);
-    return BY_REAL(sum.item, expand, codes, trellis, magnitudes, sum.data, add);
+    return BY_REAL(sum.item, expand, codes, trellis, magnitudes, sum.data, add, NULL);
+}
+
+int64_t gw_add_grid(items_in codes, bool trellis, bytes_in magnitudes, f32_out sum,
+                    double *result) {
+    REQUIRE(sum.n == codes.n && codes.item <= 4);
+    *result = 0;
+    return expand_f32(codes, trellis, magnitudes, sum.data, true, result);
 }
 
 #else
@@ -94,7 +102,9 @@ INLINE void R(look_up)(const uint8_t *marked, const real *values, real *sum, boo
     }
 }
 
-static int64_t R(expand)(items_in codes, bool trellis, bytes_in magnitudes, real *sum, bool add) {
+/* `energy` is NULL, or for float32 gets the squares of each run while that is in the cache. */
+static int64_t R(expand)(items_in codes, bool trellis, bytes_in magnitudes, real *sum, bool add,
+                         double *energy) {
     const size_t n = codes.n, count = magnitudes.n / sizeof(real);
     REQUIRE(count >= 1 && count <= 4);
     real table[4], low, high;
@@ -105,8 +115,10 @@ static int64_t R(expand)(items_in codes, bool trellis, bytes_in magnitudes, real
     trellis_states states = {{0}, {0}, {0}};
     if (sizeof(real) == 4 && trellis) {
         uint32_t each[TRELLISES] = {0};
-        from = (size_t)BY_SIZE(codes.item, simd_expand, codes.data, n, (const void *)table, each,
-                               (void *)sum, add);
+        from = (size_t)BY_SIZE(codes.item, simd_expand, codes.data, energy ? n / RUN * RUN : n,
+                               (const void *)table, each, (void *)sum, add);
+        for (size_t at = 0; energy && at < from; at += RUN)
+            *energy += energy_of((void *)(sum + at), RUN);
         for (size_t lane = 0; from && lane < TRELLISES; lane++) {
             states.low[lane] = (uint8_t)(each[lane] << 7);
             states.middle[lane] = (uint8_t)(each[lane] << 6);
@@ -126,14 +138,12 @@ static int64_t R(expand)(items_in codes, bool trellis, bytes_in magnitudes, real
             prefetch(sum + from, RUN * sizeof(real), RUN * sizeof(real));
             REQUIRE(!BY_SIZE(codes.item, R(put_codes), part, marked, run, trellis, table,
                              sum + from, add));
-        } else if (sizeof(real) == 4 && trellis &&
-                   simd_look_up(marked, (const void *)table, (void *)(sum + from), add)) {
-            continue;
-        } else if (add) {
-            R(look_up)(marked, values, sum + from, true);
-        } else {
-            R(look_up)(marked, values, sum + from, false);
+        } else if (!(sizeof(real) == 4 && trellis &&
+                     simd_look_up(marked, (const void *)table, (void *)(sum + from), add))) {
+            if (add) R(look_up)(marked, values, sum + from, true);
+            if (!add) R(look_up)(marked, values, sum + from, false);
         }
+        if (energy) *energy += energy_of((void *)(sum + from), run);
     }
     return 0;
 }

@@ -151,15 +151,26 @@ static size_t pick_rows(const grid *g, size_t share, uint32_t *order) {
 /* Codes from 16 up are counted by half octaves. */
 enum { OWN_TOKENS = 16, TOKENS = 64 };
 
+/* Equal neighbours would wait on each other's store, so sets of counters take turns. */
+enum { SETS = 4 };
+
 /* Gives the extra bits. */
 INLINE int64_t count_tokens(int size, const grid *g, const stream_table *streams, size_t y,
-                            const void *codes, uint32_t counts[][TOKENS]) {
-    int64_t extra = 0;
-    for (size_t x = 0; x < g->shape.columns; x++) {
-        const uint32_t code = (uint32_t)load(size, codes, x);
-        const unsigned low = code < OWN_TOKENS ? 0 : bitlen(code) - 2;
-        counts[table_of(g, streams, y, x)][(low ? 8 + 2 * low + (code >> low) : code) % TOKENS]++;
-        extra += low;
+                            const void *codes, uint32_t counts[][SETS]) {
+    enum { RUN = 256 };
+    uint32_t cells[RUN], extra = 0;
+    for (size_t from = 0; from < g->shape.columns; from += RUN) {
+        const size_t n = MIN(g->shape.columns - from, RUN);
+        for (size_t i = 0; i < n; i++) {
+            const int32_t code = (int32_t)load(size, codes, from + i);
+            /* A float's exponent and first bit of fraction tell the half octave. */
+            const int32_t half_octaves = (bits_of((float)code) >> 22) - 2 * 127;
+            cells[i] = (uint32_t)(code < OWN_TOKENS ? code : 8 + half_octaves) % TOKENS;
+            extra += (uint32_t)(code < OWN_TOKENS ? 0 : (half_octaves >> 1) - 1);
+        }
+        for (size_t i = 0; g->contexts.tables > 1 && i < n; i++)
+            cells[i] += (uint32_t)table_of(g, streams, y, from + i) * TOKENS;
+        for (size_t i = 0; i < n; i++) counts[cells[i]][i % SETS]++;
     }
     return extra;
 }
@@ -181,7 +192,8 @@ int64_t gw_probe_grid(f32_in values, f32_in scales, f64_in sizes, f64_in setting
     fill_dither(&w, WINDOW);
     level_sums sums = {0};
     round_rows(&g, order, &w, codes, &sums);
-    uint32_t counts[MAX_TABLES][TOKENS] = {{0}};
+    uint32_t counts[MAX_TABLES * TOKENS][SETS];
+    memset(counts, 0, g.contexts.tables * TOKENS * sizeof *counts);
     double bits = 0, entries = 0;
     for (size_t k = 0; k < rows; k++) {
         const void *row = (const uint8_t *)memory + k * s.columns * codes.item;
@@ -190,9 +202,11 @@ int64_t gw_probe_grid(f32_in values, f32_in scales, f64_in sizes, f64_in setting
     }
     for (size_t t = 0; t < g.contexts.tables; t++) {
         uint32_t all = 0;
-        for (size_t k = 0; k < TOKENS; k++)
-            all += counts[t][k], entries += counts[t][k] != 0,
-                bits += count_bits((float)counts[t][k]);
+        for (size_t k = 0; k < TOKENS; k++) {
+            uint32_t count = 0;
+            for (int set = 0; set < SETS; set++) count += counts[t * TOKENS + k][set];
+            all += count, entries += count != 0, bits += count_bits((float)count);
+        }
         bits -= count_bits((float)all), entries -= all != 0;
     }
     /* A sample looks more orderly than its source, by 1 / (2 ln 2) bits for each token in it. A
@@ -206,12 +220,6 @@ int64_t gw_probe_grid(f32_in values, f32_in scales, f64_in sizes, f64_in setting
     return 0;
 }
 
-static double energy_of(const float *x, size_t n) {
-    double energy = 0;
-    for (size_t at = 0; at < n; at += 1024) energy += dot(x + at, x + at, MIN(n - at, 1024));
-    return energy;
-}
-
 int64_t gw_add_grids(u64_in shapes, items_in codes, u32_in gaps, u64_in grids, f32_in magnitudes,
                      f32_out values, f64_out energies) {
     enum { RUN = 1024 };
@@ -223,9 +231,10 @@ int64_t gw_add_grids(u64_in shapes, items_in codes, u32_in gaps, u64_in grids, f
         REQUIRE(count <= codes.n && used <= 1 + CENTROIDS && (listed || !count || count == s.size));
         const bytes_in own = {(const uint8_t *)TAKE(magnitudes, 1 + CENTROIDS), 4 * used, 1};
         float *x = TAKE(values, s.size), run[RUN];
+        double *energy = TAKE(energies, 1);
         if (count && !listed) {
             const items_in all = {codes.data, count, codes.item};
-            REQUIRE(!gw_grid_expand(all, fields[GW_TRELLIS], own, (reals_out){x, count, 4}, true));
+            REQUIRE(!gw_add_grid(all, fields[GW_TRELLIS], own, ARRAY(f32_out, x, count), energy));
         }
         for (size_t from = 0, at = 0; listed && from < count; from += RUN) {
             const size_t n = MIN(count - from, RUN);
@@ -238,7 +247,7 @@ int64_t gw_add_grids(u64_in shapes, items_in codes, u32_in gaps, u64_in grids, f
             }
         }
         codes.data = (const uint8_t *)codes.data + count * codes.item, codes.n -= count;
-        *TAKE(energies, 1) = energy_of(x, s.size);
+        if (listed || !count) *energy = energy_of(x, s.size);
     }
     return 0;
 }

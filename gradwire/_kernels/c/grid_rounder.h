@@ -64,30 +64,33 @@ static int64_t set_up(grid *g, const double *settings, f32_in fitted, stream_tab
     return 0;
 }
 
-INLINE int64_t measure(int size, const window *restrict w, const void *restrict codes, size_t n,
-                       bool trellis, level_sums *sums) {
-    _Alignas(64) float lanes[3 + 2 * CENTROIDS][LANES] = {{0}};
-#define MEASURE_ONE(i)                                                                             \
+INLINE void add_level(const float *levels, const float *offsets, size_t n, int level,
+                      level_sums *sums) {
+    _Alignas(64) float counts[LANES] = {0}, totals[LANES] = {0};
+#define ADD_ONE(i)                                                                                 \
     {                                                                                              \
-        const int32_t code = (int32_t)load(size, codes, i);                                        \
-        const int32_t level = trellis ? code : (code + 1) >> 1;                                    \
-        const int32_t across = trellis ? (int32_t)w->levels[i] & INT32_MIN : 0;                    \
-        const float t = float_of((bits_of(w->values[i]) & INT32_MAX) | across);                    \
-        const float offset = t - (float)level;                                                     \
-        lanes[0][lane] += offset * offset;                                                         \
-        lanes[1][lane] += (float)level * (float)level, lanes[2][lane] += (float)level * offset;    \
-        UNROLL for (int k = 1; k <= CENTROIDS; k++) {                                              \
-            lanes[1 + 2 * k][lane] += float_of(bits_of(1) & -(level == k));                        \
-            lanes[2 + 2 * k][lane] += float_of(bits_of(offset) & -(level == k));                   \
-        }                                                                                          \
+        const int32_t mask = -(bits_of(levels[i]) == bits_of((float)level));                       \
+        counts[lane] += float_of(bits_of(1) & mask);                                               \
+        totals[lane] += float_of(bits_of(offsets[i]) & mask);                                      \
     }
     size_t from = 0;
-    for (; from + LANES <= n; from += LANES) EACH_LANE MEASURE_ONE(from + lane);
-    for (size_t lane = 0; from + lane < n; lane++) MEASURE_ONE(from + lane);
-    sums->error += lane_total(lanes[0]), sums->measured += n;
-    for (int k = 0; k <= CENTROIDS; k++)
-        sums->counts[k] += lane_total(lanes[1 + 2 * k]),
-            sums->offsets[k] += lane_total(lanes[2 + 2 * k]);
+    for (; from + LANES <= n; from += LANES) EACH_LANE ADD_ONE(from + lane);
+    for (size_t lane = 0; from + lane < n; lane++) ADD_ONE(from + lane);
+    sums->counts[level] += lane_total(counts), sums->offsets[level] += lane_total(totals);
+}
+
+INLINE int64_t measure(int size, const window *restrict w, const void *restrict codes, size_t n,
+                       bool trellis, level_sums *sums) {
+    _Alignas(64) float levels[WINDOW], offsets[WINDOW];
+    for (size_t i = 0; i < n; i++) {
+        const int32_t code = (int32_t)load(size, codes, i);
+        const int32_t across = trellis ? (int32_t)w->levels[i] & INT32_MIN : 0;
+        levels[i] = (float)(trellis ? code : (code + 1) >> 1);
+        offsets[i] = float_of((bits_of(w->values[i]) & INT32_MAX) | across) - levels[i];
+    }
+    sums->error += dot(offsets, offsets, n), sums->measured += n;
+    sums->counts[0] += dot(levels, levels, n), sums->offsets[0] += dot(levels, offsets, n);
+    for (int k = 1; k <= CENTROIDS; k++) add_level(levels, offsets, n, k, sums);
     return 0;
 }
 
@@ -101,7 +104,7 @@ INLINE int64_t count_nonzero(int size, const void *codes, size_t n) {
     ((item) == 1 ? f(1, __VA_ARGS__) : (item) == 2 ? f(2, __VA_ARGS__) : f(4, __VA_ARGS__))
 
 /* Rounds as many values as `codes` holds: those of the rows in `order`, or of every row if that is
- * NULL. Gives how many codes are not zero. */
+ * NULL. Gives how many codes are not zero; on the trellis, only whether any is. */
 NOT_INLINE size_t round_rows(const grid *g, const uint32_t *order, window *w, items_out codes,
                              level_sums *sums) {
     const rounding r = g->rounding;
@@ -133,7 +136,8 @@ NOT_INLINE size_t round_rows(const grid *g, const uint32_t *order, window *w, it
             round_on_trellis(w, n, x);
             BY_CODE_SIZE(codes.item, put_levels, w, n, r.wide, out);
         }
-        nonzeros += (size_t)BY_CODE_SIZE(codes.item, count_nonzero, out, n);
+        if (!r.trellis || !nonzeros)
+            nonzeros += (size_t)BY_CODE_SIZE(codes.item, count_nonzero, out, n);
         /* An odd stride does not line up with the rows. */
         if (from / WINDOW % (codes.n / MEASURED | 1)) continue;
         if (r.trellis) {

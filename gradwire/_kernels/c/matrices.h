@@ -88,6 +88,12 @@ INLINE float dot(const float *restrict x, const float *restrict y, size_t n) {
     return lane_total(lanes);
 }
 
+INLINE double energy_of(const float *x, size_t n) {
+    double energy = 0;
+    for (size_t at = 0; at < n; at += 1024) energy += dot(x + at, x + at, MIN(n - at, 1024));
+    return energy;
+}
+
 INLINE float largest_of(const float *x, size_t n) {
     int32_t top = 0;
     for (size_t i = 0; i < n; i++) top = MAX(top, bits_of(x[i]) & INT32_MAX);

@@ -86,7 +86,7 @@ INLINE void take_targets(bool wide, window *restrict w, size_t at, const float *
 }
 
 INLINE int16_t least16(int16_t x, int16_t y) { return x < y ? x : y; }
-INLINE int16_t abs16(int16_t x) { return (int16_t)(x < 0 ? -x : x); }
+INLINE int16_t abs16(int16_t x) { return (int16_t)__builtin_abs(x); }
 
 INLINE int16_t branch_cost(int16_t distance, int16_t weight) {
     return (int16_t)((int32_t)(int16_t)(distance << 4) * (int16_t)(distance * weight) >> 16);

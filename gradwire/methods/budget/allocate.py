@@ -164,8 +164,7 @@ class _Allocator:
             setting, reach = setting + move, 4 * reach
 
     def across_jump(self, under: Choice, over: Choice) -> Iterator[Choice]:
-        """As many parts change their way as fit, or one more; the setting makes up the
-        difference."""
+        """As many parts change their way as fit, or one more; the setting makes up the rest."""
         changing = np.flatnonzero(under.ways != over.ways)
         extra = (over.spent - under.spent)[changing].cumsum()
         fitting = int(np.count_nonzero(extra <= self._allowance - under.total_spent))

@@ -10,15 +10,14 @@ from ..._kernels import NOTHING, native
 from ...errors import GradwireError
 from ...tensors.dtypes import F32, I64, Array
 from ...tensors.statistics import largest, unit_of
+from ..entries import Entries
 from . import constants
+from .blending import GREATEST, LEAST, SurveyedEntries
 from .effort import Effort
 from .matrices import Matrices, joined
 from .parts import Part, in_batches
 from .terms import terms_of
 from .views import View, may_have_others, other_views
-
-# Within these magnitudes float32 holds the kernels' sums of squares.
-_LEAST, _GREATEST = 2.0**-32, 2.0**32
 
 
 class Measured(NamedTuple):
@@ -34,26 +33,33 @@ class Measured(NamedTuple):
 class Surveyed(Matrices):
     """It gives each view its `survey`, and a `unit` if it needs one. `energies` are the lines'."""
 
-    def __init__(self, views: Sequence[View]) -> None:
+    def __init__(self, views: Sequence[View], known: Entries | None = None) -> None:
+        """`known` may hold the survey of a lone, plain view."""
         super().__init__(views)
         for view in views:
             if view.dtype.size == 8 and not view.offset:
                 _rescale(view, view.part.values, 1.0)
-        self._survey()
+        self._survey(known)
         tops = [(view, view.survey[native.LARGEST]) for view in views]
-        if odd := [view for view, top in tops if top and not _LEAST <= top <= _GREATEST]:
+        if odd := [view for view, top in tops if top and not LEAST <= top <= GREATEST]:
             for view in odd:
                 _rescale(view, view.values(), view.unit)
             self._survey()
         self.ranks, self.directions, self.strengths = np.zeros(len(views), I64), NOTHING, NOTHING
 
-    def _survey(self) -> None:
-        self.values, self.energies = self.load(), np.empty(self.lines, F32)
-        self.survey = np.empty((len(self.views), native.SURVEY_FIELDS))
-        scratch = np.empty(self.scratch_size, F32)
-        native.survey(self.values, self.shapes, self.energies, self.survey, scratch)
+    def _survey(self, known: Entries | None = None) -> None:
+        self.values = self.load()
+        if isinstance(known, SurveyedEntries) and known.values is self.values:
+            self.survey, self.energies = known.survey, known.energies
+        else:
+            self.survey = np.empty((len(self.views), native.SURVEY_FIELDS))
+            self.energies, scratch = np.empty(self.lines, F32), np.empty(self.scratch_size, F32)
+            native.survey(self.values, self.shapes, self.energies, self.survey, scratch)
         for view, survey in zip(self.views, self.survey.tolist(), strict=True):
             view.survey = survey
+
+    def _surveyed(self) -> tuple[Array, Array, Array, Array]:
+        return self.values, self.shapes, self.survey, self.energies
 
     def find_directions(self, ranks: list[int], passes: int, start: Array | None = None) -> None:
         """Gives each view its own. The search starts from these bases, or else from the last
@@ -73,20 +79,9 @@ class Surveyed(Matrices):
             start = joined(bases) if bases else NOTHING
         self.ranks = np.array(ranks, I64)
         self.directions, self.strengths = np.empty(size, F32), np.empty(sum(ranks), F32)
-        native.find_directions(
-            *(
-                self.values,
-                self.shapes,
-                self.survey,
-                self.energies,
-                self.ranks,
-                passes,
-                warm,
-                start,
-            ),
-            *(self.directions, self.strengths),
-            np.empty(native.find_directions_scratch(self.shapes, self.ranks), F32),
-        )
+        scratch = np.empty(native.find_directions_scratch(self.shapes, self.ranks), F32)
+        search, found = (self.ranks, passes, warm, start), (self.directions, self.strengths)
+        native.find_directions(*self._surveyed(), *search, *found, scratch)
         at = first = 0
         for view, rank in zip(self.views, ranks, strict=True):
             view.directions = self.directions[at : (at := at + rank * (view.rows + view.columns))]
@@ -104,10 +99,10 @@ class Surveyed(Matrices):
         room, terms = len(ranks) * native.forecast_bound(max(ranks)), np.array(rows, float)
         fields = np.empty((room, native.CURVE_FIELDS))
         sizes, odds = np.empty((2, room, native.POINTS), F32)
+        found = self.ranks, self.directions, self.strengths
+        fitted, scratch = constants.for_kernels(), np.empty(native.forecast_scratch(), F32)
         count = native.forecast(
-            *(self.values, self.shapes, self.survey, self.energies, terms),
-            *(self.ranks, self.directions, self.strengths, constants.for_kernels()),
-            *(fields, sizes, odds, np.empty(native.forecast_scratch(), F32)),
+            *self._surveyed(), terms, *found, fitted, fields, sizes, odds, scratch
         )
         return Measured(fields[:count], sizes[:count], odds[:count], terms, self.views)
 
@@ -121,7 +116,7 @@ def _rescale(view: View, values: Array, unit: float) -> None:
 
 def analyse(parts: Sequence[Part], effort: Effort) -> list[Measured]:
     """The first holds the plain view of each. It also gives each part its `survey` and energy."""
-    plain = Surveyed([View(part) for part in parts])
+    plain = Surveyed([View(part) for part in parts], parts[0].prepared.entries)
     others: list[View] = []
     dropped, start = set(), 0
     for view in plain.views:

@@ -1,6 +1,6 @@
 """`Batch`: coding some views together, each in the way that rate control has chosen for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Batch:
     def __init__(self, views: Sequence[View], orders: Orders, overwrite: bool) -> None:
         self.views, self._matrices, self._overwrite = views, Matrices(views), overwrite
         self._factors: Factors | None = None
+        self._undo: Callable[[], None] | None = None
         self._factor_segments: list[list[bytes]] = [[]] * len(views)
         if any(orders.ranks.tolist()):
             self._factors = Factors(self._matrices, orders.ranks, orders.factor_steps)
@@ -72,15 +73,14 @@ class Batch:
 
     def code(self, orders: Orders) -> list[Coded]:
         assert self._scales
-        if self._factors:
+        for place, rank in enumerate(orders.ranks.tolist()):
             # Where factors have rounded to nothing, a grid stands in for them.
-            lost = orders.settings[(vanished := (orders.ranks > 0) & (self._factors.ranks == 0))]
-            lost[:, native.MUST_SEND], lost[:, native.STEP] = 1, lost[:, native.CHOSEN_STEP]
-            orders.settings[vanished] = lost
+            if rank and not self._factor_segments[place]:
+                settings = orders.settings[place]
+                settings[native.MUST_SEND], settings[native.STEP] = 1, settings[native.CHOSEN_STEP]
         grids, self._scales, views = Grids(self._scales, orders.settings), None, self.views
-        results = list(
-            map(_coded, views, self._factor_segments, grids.segments(), grids.errors.tolist())
-        )
+        errors = grids.errors.tolist()
+        results = list(map(_coded, views, self._factor_segments, grids.segments(), errors))
         if not self._overwrite or views[0].dtype.is_narrow:
             self._left = None
         if views[0].part.prepared.context.needs_reconstruction and views[0].dtype.working == F32:
@@ -100,9 +100,9 @@ class Batch:
         if part.dtype.is_narrow:
             left, energies = self._less_narrowed()
         else:
-            if left is None or (
-                left is part.values and part.undo is not (self._factors and self._undo)
-            ):
+            # Another batch of the same part may have overwritten its values since.
+            stale = left is part.values and part.undo is not self._undo
+            if left is None or stale:
                 left = self._less_factors()
             left = left.copy() if left is part.values and not feedback else left
             energies = self._grids.add(-1, left)
@@ -113,7 +113,8 @@ class Batch:
             elif feedback:
                 view.part.restore()
                 view.put(left[ends[place] - view.size : ends[place]])
-        return list(energies[places].tolist())
+        found = energies.tolist()
+        return [found[place] for place in places]
 
     def _less_narrowed(self) -> tuple[Array, Array]:
         for view in self.views:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -19,14 +19,20 @@ from ..plan import Layer, Plan
 from ..prepared import Prepared
 from ..segments import encode_segment
 from .parts import Part
-
-if TYPE_CHECKING:
-    from .batch import Batch
+from .views import View
 
 # A part's segments in each `add` layer that a tensor may have: offset, factors, and the rest. Each
 # is written as if for the first layer, since those that no part uses are left out.
 Layers = tuple[Sequence[bytes], Sequence[bytes], Sequence[bytes]]
 NO_LAYERS: Layers = (), (), ()
+
+
+class Subtracter(Protocol):
+    """The `Batch` that has coded some views, and so can subtract them without decoding them."""
+
+    views: Sequence[View]
+
+    def subtract(self, places: list[int]) -> list[float]: ...
 
 
 class Coded:
@@ -37,8 +43,8 @@ class Coded:
 
     def __init__(self, layers: Layers, size: int, error: float, plan: Plan | None = None) -> None:
         self.layers, self.size, self.error, self.plan = layers, size, error, plan
-        # The batch that can subtract it without decoding it, and its place there.
-        self.source: tuple[Batch, int] | None = None
+        # Its batch, and its place there.
+        self.source: tuple[Subtracter, int] | None = None
 
     @classmethod
     def of(cls, part: Part, layers: Layers, error: float) -> "Coded":
@@ -112,10 +118,8 @@ def decoded(part: Part, coded: Coded) -> Array:
     if coded.plan:
         return widen(prepared.elements())
     dtype, positions = prepared.context.dtype, part.positions
-    header, sums = (
-        _header(dtype, prepared.context.shape, 1, False),
-        np.zeros(part.size, dtype.working),
-    )
+    header = _header(dtype, prepared.context.shape, 1, False)
+    sums = np.zeros(part.size, dtype.working)
     for data in (one for layer in coded.layers for one in layer):
         segment = read_segment(Cursor(memoryview(data), 0, DEFAULT_LIMITS), header)
         if not segment.positions:

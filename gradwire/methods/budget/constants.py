@@ -9,8 +9,7 @@ from ...tensors.dtypes import F32, Array
 
 
 class Constants(NamedTuple):
-    """In the order of `constants` in the kernels' matrices.h. Steps are shares of the nominal
-    one."""
+    """In the order of `constants` in matrices.h. Steps are shares of the nominal one."""
 
     # The squared steps of error that a bit is worth: 2 ln 2 times a uniform quantizer's 1/12.
     slope: float = 0.1155
@@ -24,8 +23,7 @@ class Constants(NamedTuple):
     trellis_cap: float = 2.0
     # The trellis loses where values get fewer bits than this.
     trellis_from_bits: float = 0.4
-    # Added to a factor's magnitude before it is rounded down. Below a half it widens the bin of
-    # zero.
+    # Added to a factor's magnitude before it is rounded down. Below a half it widens zero's bin.
     factor_rounding: float = 0.42
     factor_step: float = 0.74
     # The factors' squared step need be no less than this many times the variance that they leave.

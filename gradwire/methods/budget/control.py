@@ -55,7 +55,7 @@ def code_within(ledger: Ledger, allowance: float, enough: float, lost: float) ->
         coming, last = np.sort(np.concatenate(waves[number:])), number + 1 == len(waves)
         unsure = float(ledger.planned[ledger.forecast(coming)].sum())
         margin = min(_MARGIN * unsure, (allowance - enough) / 3) if last else 0
-        if number:
+        if number and not ledger.ways.is_warm:
             _expect(ledger, coming, allowance)
         if number or margin:
             ledger.allocate(coming, left - margin)
@@ -93,17 +93,15 @@ def _expect(ledger: Ledger, coming: Array, allowance: float) -> None:
     places, sizes, errors = ledger.misses
     # Few bytes say little, and one wild miss says nothing of the others.
     weights = ledger.spent[places] / (ledger.spent[places].sum() + allowance / 5 + 1e-300)
-    if not ledger.ways.is_warm:
-        ledger.ways.expect(
-            coming, *(float(weights @ one.clip(-0.2, 0.2)) for one in (sizes, errors))
-        )
+    size_bias, error_bias = (float(weights @ one.clip(-0.2, 0.2)) for one in (sizes, errors))
+    ledger.ways.expect(coming, size_bias, error_bias)
 
 
 def _probe(ledger: Ledger, wave: Array, coming: Array, target: float, margin: float) -> None:
     ways, held = ledger.ways, ledger.forecast(wave)[::-1]
-    held = held[
-        (ledger.planned[held] > _PROBED_FROM * target) & (ways.counts[held] > BATCHED_UP_TO)
-    ]
+    costly = ledger.planned[held] > _PROBED_FROM * target
+    if not (held := held[costly & (ways.counts[held] > BATCHED_UP_TO)]).size:
+        return
     held = held[[view.is_range for view in ways.views_of(ledger.chosen[held])]]
     held = held[: max(ways.counts[held].cumsum().searchsorted(_PROBED_VALUES), 1)]
     if not held.size:

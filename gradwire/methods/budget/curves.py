@@ -30,7 +30,7 @@ class Curves:
     and errors never fall. A way that has no step is the same at every point.
 
     Measurements correct a row by adding to its `size_biases` and `error_biases`, which are
-    logarithms too.
+    logarithms too. `biases` is both.
     """
 
     def __init__(self, sizes: Array, odds: Array, origins: Array) -> None:
@@ -38,6 +38,7 @@ class Curves:
         self.sizes, self.odds = sizes.astype(F32, copy=False), odds.astype(F32, copy=False)
         self.last, self.shifts = sizes.shape[1] - 1, np.zeros((3, len(origins)))
         self.origins, self.size_biases, self.error_biases = self.shifts
+        self.biases = self.shifts[1:]
         self.origins[:], self._tilts = origins, np.ones(len(origins))
 
     def at(self, rows: Array, points: Array) -> tuple[Array, Array]:

@@ -89,8 +89,7 @@ def _few_values(values: Array) -> list[tuple[Array, Rounding]]:
     ways: list[tuple[Array, Rounding]] = [(codes, Table(table))]
     with np.errstate(all="ignore"):
         wide = table.astype(F64)
-        # Narrow floats have rounded the larger values most, so the step is fitted from zero
-        # outward.
+        # Narrow floats have rounded the larger values most, so the fit goes from zero outward.
         order = np.abs(wide).argsort()
         gaps = np.diff(np.sort(wide[order[:8]]))
         step = gaps[gaps < 1.5 * gaps.min()].mean() if table.size > 1 else np.nan
@@ -102,9 +101,8 @@ def _few_values(values: Array) -> list[tuple[Array, Rounding]]:
             return ways
         # One of its neighbours may be the very step that they were made with.
         fitted = table.dtype.type(step)
-        steps = (fitted.view(UNSIGNED[table.itemsize]) + np.arange(5, dtype=U8) - 2).view(
-            table.dtype
-        )
+        near = fitted.view(UNSIGNED[table.itemsize]) + np.arange(5, dtype=U8) - 2
+        steps = near.view(table.dtype)
         misses = np.abs(levels.astype(table.dtype) * steps[:, None] - table).sum(1)
     if np.isfinite(misses).all():
         ways.append(as_multiples(codes, levels, steps[[misses.argmin()]]))

@@ -26,19 +26,17 @@ class Factors:
         self._views, self._shapes, self.ranks = matrices.views, matrices.shapes, ranks.copy()
         views, count, most = matrices.views, len(ranks), max(ranks.tolist())
         found = np.array([view.strengths.size for view in views], I64)
-        directions = (
-            joined([view.directions for view in views]),
-            joined([view.strengths for view in views]),
-        )
+        directions = joined([view.directions for view in views])
+        strengths = joined([view.strengths for view in views])
         self._scratch_size = native.lowrank_expand_scratch(most, matrices.longest)
         self._scales, self._weights = np.empty(count, F32), np.empty(most * count, U16)
         self._codes = np.empty(most * matrices.lines, U16)
         self._streams = StreamTable(2 * count, matrices.lines + 2 * most * count)
+        given = self._shapes, found, directions, strengths, self.ranks, steps
+        blocks = self._scales, self._weights, self._codes
+        scratch = np.empty(native.round_factors_scratch(matrices.longest), F32)
         native.round_factors(
-            *(self._shapes, found, *directions, self.ranks),
-            *(steps, constants.for_kernels(), self._scales, self._weights, self._codes),
-            *self._streams.arrays(),
-            np.empty(native.round_factors_scratch(matrices.longest), F32),
+            *given, constants.for_kernels(), *blocks, *self._streams.arrays(), scratch
         )
 
     def add(self, sign: int, onto: Array, out: Array) -> None:
@@ -49,15 +47,13 @@ class Factors:
         """For each view."""
         views, ends = self._views, self._streams.ends
         context, scales = views[0].part.prepared.context, stored(self._scales, views)
+        ranks, columns = self.ranks.tolist(), [view.columns for view in views]
+        factors = self._weights[: sum(ranks)], self._codes[: ends[-1]], ends
         blocks = write_lowrank_blocks(
-            *([view.columns for view in views], self.ranks, scales),
-            *(self._weights[: self.ranks.sum()], self._codes[: ends[-1]], ends),
-            *(self._streams.contexts(), context.coder),
+            columns, self.ranks, scales, *factors, self._streams.contexts(), context.coder
         )
         segments: list[list[bytes]] = []
-        for place, (view, rank, block) in enumerate(
-            zip(views, self.ranks.tolist(), blocks, strict=True)
-        ):
+        for place, (view, rank, block) in enumerate(zip(views, ranks, blocks, strict=True)):
             part = view.part
             if not rank:
                 segments.append([])
@@ -76,6 +72,7 @@ class Factors:
         first = int(self.ranks[:place].sum())
         middle, end = self._streams.ends[2 * place : 2 * place + 2].tolist()
         left = self._codes[middle - rank * view.rows : middle].reshape(rank, -1)
+        weights, right = self._weights[first : first + rank], self._codes[middle:end]
         own, top = self._streams.contexts_of(2 * place), 0
         if view.live_rows is not None:
             top = int(view.live_rows[0])
@@ -84,11 +81,7 @@ class Factors:
         count = -(-rows * rank // (MAX_ENTRIES // 2))
         for n in range(count):
             some = slice(rows * n // count, rows * (n + 1) // count)
-            factors = (
-                self._weights[first : first + rank],
-                left[:, some].ravel(),
-                self._codes[middle:end],
-            )
+            factors = weights, left[:, some].ravel(), right
             classes = own and own._replace(column_classes=np.asarray(own.column_classes)[some])
             contexts = classes, self._streams.contexts_of(2 * place + 1)
             block = LowRankBlock(some.stop - some.start, columns, rank, scale, factors, contexts)

@@ -1,5 +1,6 @@
 """What the factors leave of a batch of matrices, rounded to grids and written as segments."""
 
+import math
 from itertools import accumulate
 
 import numpy as np
@@ -57,10 +58,8 @@ class Scales:
             if not (share := next((one for one in _PROBE_SHARES if rows // one >= least), 0)):
                 return None
             start, room = self.starts[band], rows // share * (columns + 1)
-            values, scales = (
-                self.residual[start:][: rows * columns],
-                self.scales[at:][: rows + columns],
-            )
+            values = self.residual[start : start + rows * columns]
+            scales = self.scales[at : at + rows + columns]
             classes = np.empty(rows, U8), np.empty(columns, U8)
             scratch = np.empty(room + native.round_to_grids_scratch(columns), F32)
             found = native.probe_grid(
@@ -78,21 +77,21 @@ class Grids:
         self._views, self._shapes, self._starts = scales.views, scales.shapes, scales.starts
         count, fitted, size = len(self._views), constants.FITTED, scales.residual.size
         self._banded, settings = count > len(settings), scales.for_bands(settings)
-        steps = settings[:, native.STEP] * min(fitted.plain_step, fitted.trellis_step)
-        highest = float((scales.sizes[:, 0] / np.where(steps, steps, np.inf)).max())
-        self._codes = np.empty(
-            size, SYMBOL_TYPES[int(2.01 * min(highest, 2.0**23) + 5).bit_length()]
-        )
+        share = min(fitted.plain_step, fitted.trellis_step)
+        each = zip(scales.sizes[:, 0].tolist(), settings[:, native.STEP].tolist(), strict=True)
+        highest = max([largest / (step * share or math.inf) for largest, step in each])
+        bits = int(2.01 * min(highest, 2.0**23) + 5).bit_length()
+        self._codes = np.empty(size, SYMBOL_TYPES[bits])
         entries = sum([view.size for view in self._views if view.is_entries])
         self._gaps = np.empty(size // 8 + count + entries, U32)
         self._grids = np.empty((count, native.GRID_FIELDS), I64)
         self._magnitudes, errors = np.empty((count, 4), F32), np.empty(count)
         self._streams = StreamTable(count, scales.lines)
+        given = scales.residual, self._shapes, scales.scales, scales.sizes, settings
+        blocks = self._codes, self._gaps, self._grids, self._magnitudes
+        scratch = np.empty(native.round_to_grids_scratch(scales.matrices.longest), F32)
         native.round_to_grids(
-            *(scales.residual, self._shapes, scales.scales, scales.sizes, settings),
-            *(constants.for_kernels(), self._codes, self._gaps, self._grids, self._magnitudes),
-            *(errors, *self._streams.arrays()),
-            np.empty(native.round_to_grids_scratch(scales.matrices.longest), F32),
+            *given, constants.for_kernels(), *blocks, errors, *self._streams.arrays(), scratch
         )
         self.errors = errors.sum(keepdims=True) if self._banded else errors
 
@@ -118,22 +117,11 @@ class Grids:
             gaps, gap_ends = self._gaps[: table[-1]], table.tolist()
             lists = write_streams(gaps, table, Delta.width, context.coder, decaying=True)
         as_gaps, segments = ENCODINGS[context.index_encoding] is Delta, list[list[bytes]]()
-        each = (
-            views,
-            self._starts,
-            self._shapes.reshape(-1, 2).tolist(),
-            counts,
-            listed,
-            gap_ends,
-            lists,
-            blocks,
-        )
+        shapes = self._shapes.reshape(-1, 2).tolist()
+        each = views, self._starts, shapes, counts, listed, gap_ends, lists, blocks
         for view, at, (rows, columns), count, is_list, end, index, block in zip(*each, strict=True):
-            start, span, size = (
-                view.part.start + at,
-                rows * columns,
-                view.part.prepared.context.size,
-            )
+            start, span = view.part.start + at, rows * columns
+            size = view.part.prepared.context.size
             if not count:
                 segments.append([])
             elif view.is_range and not is_list:
@@ -142,9 +130,8 @@ class Grids:
                 fields = segment_fields(start, span, size, Delta.id, GridBlock.id, count)
                 segments.append([fields + index + block])
             else:
-                chosen = (
-                    (self._gaps[end - count : end] + 1).cumsum(dtype=I64) - 1 if is_list else None
-                )
+                own = self._gaps[end - count : end]
+                chosen = (own + 1).cumsum(dtype=I64) - 1 if is_list else None
                 positions = view.positions(at, at + span, chosen)
                 segments.append([self._at_positions(view, positions) + block])
         return [[one for band in segments for one in band]] if self._banded else segments

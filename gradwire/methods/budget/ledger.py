@@ -108,9 +108,8 @@ class Ledger:
         self._count(places, [results[place] for place in places.tolist()])
 
     def _code(self, views: Sequence[View], orders: Orders) -> list[Coded]:
-        batch = self._opened.pop(views[0].part.number, None) or Batch(
-            views, orders, self._overwrite
-        )
+        opened = self._opened.pop(views[0].part.number, None)
+        batch = opened or Batch(views, orders, self._overwrite)
         results, (low, high) = batch.code(orders), _PLAIN_RANGE[views[0].dtype.working.itemsize]
         for view, coded in zip(views, results, strict=True):
             measure = self.goal.by_error or not low < view.part.log_energy < high

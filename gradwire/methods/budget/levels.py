@@ -69,9 +69,8 @@ def suits_levels(survey: Array, sizes: Array) -> Array:
     few = survey[:, native.DISTINCT] <= np.minimum(native.MOST_DISTINCT, sizes / 8)
     even = survey[:, native.LARGEST] ** 2 * sizes < _EVEN**2 * survey[:, native.ENERGY]
     even &= survey[:, native.MEAN] ** 2 * sizes < survey[:, native.ENERGY] * 0.9
-    return np.asarray(
-        (few | even) & (20 * survey[:, native.NONZEROS] > sizes) & (sizes >= LEVELS_FROM)
-    )
+    dense = 20 * survey[:, native.NONZEROS] > sizes
+    return np.asarray((few | even) & dense & (sizes >= LEVELS_FROM))
 
 
 class Levels:
@@ -112,10 +111,8 @@ class Levels:
         errors = self._errors[0] + np.square(found / self._top - means) @ counts / self._energy
         for reach in np.argsort(errors, kind="stable")[: np.count_nonzero(errors < rival)].tolist():
             own = np.bincount((levels[reach] - levels[reach].min()).astype(np.intp), counts)
-            if (
-                -(own @ np.log2(np.maximum(own, 1) / part.size)) / 8 + own.size / 2 + _SEGMENT_BYTES
-                > room
-            ):
+            bits = -(own @ np.log2(np.maximum(own, 1) / part.size))
+            if bits / 8 + own.size / 2 + _SEGMENT_BYTES > room:
                 continue
             segments = self._written(0, *as_multiples(self._bins, levels[reach], steps[[reach]]))
             if (coded := Coded.of(part, ((), (), segments), 1.0)).size <= room:
@@ -126,8 +123,7 @@ class Levels:
     def _merged(self, room: int, rival: float) -> Coded | None:
         codes, errors, part = self._code_bytes, self._errors, self._part
         sizes = codes + self._fixed_bytes
-        # For each pair of a finer and a coarser quantizer, the share of values that the finer
-        # takes.
+        # For each pair of a finer and a coarser quantizer, the finer one's share of values.
         spare = room - sizes - self._fixed_bytes[:, None] - _SEGMENT_BYTES
         shares = np.triu((spare / np.maximum(codes[:, None] - codes, 1e-9)).clip(0, 1), 1)
         mixed = errors + (errors[:, None] - errors) * shares

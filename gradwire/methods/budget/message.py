@@ -27,7 +27,7 @@ ENOUGH = 0.97
 # values, or this many times the larger. The two are compared at these relative errors.
 _AMBIGUOUS, _LAYOUT_ERRORS = 8, (0.3, 0.03, 0.003)
 # How much of a forecast's last miss is expected of the next.
-_MEMORY = 0.5
+_MEMORY = 0.2
 # Everything is tried exactly once this share of it has come near that.
 _MOSTLY_EXACT = 0.8
 # Fewer bytes hold little but a table.

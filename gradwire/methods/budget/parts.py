@@ -38,19 +38,9 @@ class Part:
     """
 
     __slots__ = (
-        *("columns", "count", "dtype", "is_matrix", "place", "prepared", "record_bytes", "rows"),
-        *(
-            "log_energy",
-            "number",
-            "saved_bytes",
-            "size",
-            "start",
-            "survey",
-            "undo",
-            "values",
-            "warm",
-        ),
-    )
+        "columns", "count", "dtype", "is_matrix", "log_energy", "number", "place", "prepared",
+        "record_bytes", "rows", "saved_bytes", "size", "start", "survey", "undo", "values", "warm",
+    )  # fmt: skip
     # Its place among all the parts under its budget, and its plain view's survey.
     number: int
     survey: list[float]

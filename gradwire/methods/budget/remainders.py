@@ -8,15 +8,14 @@ import numpy as np
 from ..._kernels import native
 from ...tensors.dtypes import widen
 from ...threads import run_in_order
-from .batch import Batch
-from .coded import UNSENT, Coded, decoded
+from .coded import UNSENT, Coded, Subtracter, decoded
 from .parts import Part
 
 
 def subtract_results(parts: list[Part], results: list[Coded], threads: int) -> list[float]:
     """The sum of squares that its result leaves of each part. With feedback, the part's values
     become what is left."""
-    batches: dict[Batch, list[int]] = {}
+    batches: dict[Subtracter, list[int]] = {}
     energies = [0.0] * len(parts)
     for part, coded in zip(parts, results, strict=True):
         if coded.source:
@@ -24,12 +23,8 @@ def subtract_results(parts: list[Part], results: list[Coded], threads: int) -> l
         else:
             energies[part.number] = _subtract_decoded(part, coded)
     order = sorted(batches, key=lambda batch: -batch.views[0].size)
-    found = (
-        run_in_order([partial(batch.subtract, batches[batch]) for batch in order], threads)
-        if order
-        else []
-    )
-    for batch, own in zip(order, found, strict=True):
+    tasks = [partial(batch.subtract, batches[batch]) for batch in order]
+    for batch, own in zip(order, run_in_order(tasks, threads), strict=True):
         for place, energy in zip(batches[batch], own, strict=True):
             energies[batch.views[place].part.number] = energy
     return energies

@@ -19,8 +19,9 @@ _SMALL_MISS = 0.1
 # Tries in which parts may change their ways, and further ones in which only their steps move.
 _FREE_TRIES, _HELD_TRIES = 6, 16
 # Another try must promise to lose no more than this share as much: if the total is wrong, if it is
-# right, and if it is right and trying takes as long as so many values do.
-_PROMISES, _SLOW_FROM = (0.99, 0.96, 0.88), 1 << 17
+# right; if trying also takes as long as so many values do; and if an `Encoder` can also send what
+# is lost next time.
+_PROMISES, _SLOW_FROM = (0.99, 0.96, 0.88, 0.8), 1 << 17
 
 
 class _Outcome(NamedTuple):
@@ -75,9 +76,8 @@ class _Settling:
             before = ledger.chosen.copy(), ledger.points.copy(), ledger.chosen_at.copy()
             places, allowed = self._live, ways.parts.ways[self._live]
             if last:
-                allowed[~np.append(ways.measured, np.ones(len(ways.known), bool))[allowed]] = (
-                    ways.unsent
-                )
+                measured = np.append(ways.measured, np.ones(len(ways.known), bool))
+                allowed[~measured[allowed]] = ways.unsent
             elif slow and not good and attempt < 3 and abs(spare) < _SMALL_MISS * self._aim:
                 # Another way's forecast could miss by as much again.
                 places = self._able_to_make_up(abs(spare) * 2**attempt)
@@ -87,7 +87,8 @@ class _Settling:
             choice = ledger.allocate(places, spare + float(ledger.spent[places].sum()), allowed)
             if whole := places is self._live:
                 promised = ledger.goal.loss(choice.spent, choice.lost, self._waited)
-                if self.best and promised > _PROMISES[good * (1 + slow)] * self.best.lost:
+                needed = _PROMISES[good * (1 + slow * (1 + ways.is_warm))]
+                if self.best and promised > needed * self.best.lost:
                     return
                 ledger.surprised[:] = False
             if stuck := whole and attempt > 1 and np.array_equal(before[0], ledger.chosen):
@@ -105,9 +106,8 @@ class _Settling:
         """The parts that spend most for the time that they take."""
         ledger = self._ledger
         places = ledger.forecast(self._live)
-        places = places[
-            np.argsort(-ledger.spent[places] / (ledger.ways.counts[places] + _FIXED_VALUES))
-        ]
+        times = ledger.ways.counts[places] + _FIXED_VALUES
+        places = places[np.argsort(-ledger.spent[places] / times)]
         return np.sort(places[: ledger.spent[places].cumsum().searchsorted(_LEVERAGE * miss) + 1])
 
     def _move_steps(self, places: Array) -> bool:
@@ -132,8 +132,7 @@ class _Settling:
                 share = (more - aim) / (more - less) if attempt % 4 else 0.5
                 move = over + (under - over) * min(max(share, 0.1), 0.9)
             ledger.points[places] = (start + move).clip(0, last)
-            # Once the aim lies between two moves, contexts stay as they are, or a jump could hide
-            # it.
+            # Once the aim lies between two moves, contexts stay, or a jump could hide it.
             if len(ends) == 1 and abs(move) > NEAR_POINTS:
                 ledger.chosen_at[places] = ledger.points[places]
             ledger.code(places)

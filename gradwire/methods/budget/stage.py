@@ -66,10 +66,10 @@ class Budget(Layered):
             if message:
                 own = sum([sizes[one] for one in floats])
                 found = message.within_size(allowance, (1 - ENOUGH) * cap - 1, self.equalize, own)
+        elif message and not self.error:
+            found = message.exact()
         elif message and self.error < 1:
-            found = (
-                message.within_error(self.error, self.equalize) if self.error else message.exact()
-            )
+            found = message.within_error(self.error, self.equalize)
         plans.update(zip(floats, found, strict=False))
         return list(plans.values())
 

@@ -39,10 +39,8 @@ def terms_of(view: View, used: bool, trellis: bool) -> tuple[float, ...]:
         framing += 4 + view.rows * math.log2(part.rows / view.rows) / 8
     if view.offset:
         extra = Coded.of(part, (offset_segments(view), (), ()), 1).size
-    share, step = (
-        survey[native.ENERGY] * view.relative,
-        _trellis_step(view) if trellis else math.inf,
-    )
+    share = survey[native.ENERGY] * view.relative
+    step = _trellis_step(view) if trellis else math.inf
     log_unit = 2 * math.log2(view.unit)
     return used, view.offset != 0, framing, extra, share, view.spread, step, log_unit
 

@@ -14,8 +14,7 @@ from .parts import Part
 # A mean is worth a look if it holds this share of the energy, and more than this many values'
 # worth: its segment costs about what sending so many values would save.
 _MEAN_SHARE, _MEAN_VALUES = 0.01, 100
-# Dead rows are left out when they are the majority. Fewer cost little under their own entropy
-# class.
+# Dead rows are left out when they are the majority. Fewer cost little in their own entropy class.
 _LIVE_ROW_SHARE = 0.5
 # Entries are worth a look when this share of the live rows' values or less are not zero. Below the
 # second share of the live rows and columns, zeros leave nothing for a matrix to gain.
@@ -36,9 +35,9 @@ class View:
     """
 
     __slots__ = (
-        *("columns", "dtype", "is_entries", "is_range", "live_rows", "offset", "part", "places"),
-        *("directions", "strengths", "relative", "rows", "size", "spread", "survey", "unit"),
-    )
+        "columns", "directions", "dtype", "is_entries", "is_range", "live_rows", "offset", "part",
+        "places", "relative", "rows", "size", "spread", "strengths", "survey", "unit",
+    )  # fmt: skip
     # Its row of what the kernel `survey` gave, once it is in a batch.
     survey: list[float]
     # What turns a sum of its squares into a share of the part's energy, once that is known.
@@ -96,9 +95,8 @@ class View:
         # In pieces, so that float64 takes little memory.
         for at in range(0, self.size, 1 << 16):
             piece = np.multiply(values[at : at + (1 << 16)], 1 / self.unit, dtype=F64)
-            np.subtract(
-                piece, self.offset / self.unit, scaled[at : at + piece.size], casting="unsafe"
-            )
+            out = scaled[at : at + piece.size]
+            np.subtract(piece, self.offset / self.unit, out, casting="unsafe")
         return scaled
 
     def put(self, values: Array) -> None:

@@ -28,8 +28,7 @@ _NEARLY_EXACT, _FEW_VALUES_ERROR, _FINEST_ERROR = 0.6, 1e-3, 1e-10
 
 
 class Ways:
-    """The first curves are forecasts. The rest are `known`
-    results, of which the first sends nothing."""
+    """The first curves are forecasts. The rest are `known` results; the first sends nothing."""
 
     def __init__(self, parts: list[Part], effort: Effort, threads: int) -> None:
         for number, part in enumerate(parts):
@@ -90,9 +89,7 @@ class Ways:
         )
         # These sizes are true to the byte, which float32 could not hold.
         self.curves.size_biases[self.forecasts :] = sizes - sizes.astype(np.float32) - 1e-12
-        self._owners = np.concatenate(
-            [self._view_owners[self._views], [count, *self._known_owners]]
-        )
+        self._owners = np.append(self._view_owners[self._views], [count, *self._known_owners])
         order = self._owners.argsort(kind="stable")[:-1]
         owners = self._owners[order]
         columns = np.arange(len(order)) - owners.searchsorted(owners)
@@ -102,16 +99,12 @@ class Ways:
 
     @cached_property
     def least_exact_sizes(self) -> Array:
-        """A low guess for each part: its signs and fractions, or half of what tells few values
-        apart."""
+        """A low guess for each part: its signs and fractions, or half the bits of a few values."""
         survey = self.survey
-        bits, distinct = (
-            survey[:, native.FRACTION_BITS] + 1,
-            np.maximum(survey[:, native.DISTINCT], 1),
-        )
-        bits = np.where(
-            distinct <= native.MOST_DISTINCT, np.minimum(bits, np.log2(distinct) / 2), bits
-        )
+        bits = survey[:, native.FRACTION_BITS] + 1
+        distinct = np.maximum(survey[:, native.DISTINCT], 1)
+        few = distinct <= native.MOST_DISTINCT
+        bits = np.where(few, np.minimum(bits, np.log2(distinct) / 2), bits)
         return np.asarray(survey[:, native.NONZEROS] * bits / 8)
 
     def add_exact(self, places: Array, ways: Array, points: Array) -> bool:
@@ -125,8 +118,7 @@ class Ways:
         old, count = self.curves, self.forecasts
         self._try_exact(places.tolist())
         self._tabulate()
-        self.curves.size_biases[:count] = old.size_biases[:count]
-        self.curves.error_biases[:count] = old.error_biases[:count]
+        self.curves.biases[:, :count] = old.biases[:, :count]
         return True
 
     def correct(
@@ -142,14 +134,11 @@ class Ways:
         self.measured[ways], self._measured_sizes[ways], sizes = True, found, found - sizes
         found = log_odds(np.array([one.error for one in results], float))
         odds = found - odds
-        for biases, misses in (
-            (curves.size_biases, sizes),
-            (curves.error_biases, odds.clip(-20, 20)),
-        ):
-            shared = np.zeros(2 * len(self._terms))
-            shared[self._kinds[ways]] = misses.clip(-_SHARED_BIAS, _SHARED_BIAS)
-            biases[:count] += shared[self._kinds] * ~self.measured
-            biases[ways] += misses
+        misses, shared = np.array([sizes, odds.clip(-20, 20)]), np.zeros((2, 2 * len(self._terms)))
+        shared[:, self._kinds[ways]] = misses.clip(-_SHARED_BIAS, _SHARED_BIAS)
+        moves = shared.take(self._kinds, 1) * ~self.measured
+        moves[:, ways] = misses
+        curves.biases[:, :count] += moves
         return sizes, odds, found
 
     def expect(self, places: Array, size_bias: float, error_bias: float) -> None:
@@ -166,20 +155,16 @@ class Ways:
     def orders(self, ways: Array, points: Array, chosen_at: Array) -> Orders:
         """To code these points of forecasts. Contexts suit the points `chosen_at`."""
         fields, terms = self._fields[ways].T, self._terms[self._views[ways]].T
-        steps = fields[native.STEP_UNIT] * np.exp2(
-            (np.array([points, chosen_at]) - native.UNIT_POINT) / 2
-        )
+        octaves = (np.array([points, chosen_at]) - native.UNIT_POINT) / 2
+        steps, chosen_steps = fields[native.STEP_UNIT] * np.exp2(octaves)
         settings = np.empty((native.SETTINGS, len(ways)))
-        settings[native.STEP], settings[native.CHOSEN_STEP] = (
-            steps[0] * fields[native.WITH_GRID],
-            steps[1],
-        )
+        settings[native.STEP] = steps * fields[native.WITH_GRID]
+        settings[native.CHOSEN_STEP] = chosen_steps
         settings[native.SPREAD] = terms[native.ENTRY_SPREAD]
         settings[native.MUST_SEND] = fields[native.RANK] == 0
-        settings[native.MAY_USE_TRELLIS] = steps[1] > terms[native.TRELLIS_STEP]
-        factor_steps = np.maximum(
-            steps[0] * constants.FITTED.factor_step, fields[native.LEAST_FACTOR_STEP]
-        )
+        settings[native.MAY_USE_TRELLIS] = chosen_steps > terms[native.TRELLIS_STEP]
+        least = fields[native.LEAST_FACTOR_STEP]
+        factor_steps = np.maximum(steps * constants.FITTED.factor_step, least)
         return Orders(fields[native.RANK].astype(I64), factor_steps, settings.T.copy())
 
 
@@ -191,9 +176,10 @@ def _histories(parts: list[Part]) -> Array:
     rows, nothing = [], np.zeros(HISTORY_FIELDS)
     for part in parts:
         history = part.warm.history
-        rows.append(
-            history[part.place] if history is not None and len(history) == part.count else nothing
-        )
+        if history is not None and len(history) == part.count:
+            rows.append(history[part.place])
+        else:
+            rows.append(nothing)
     found = np.concatenate(rows).reshape(len(parts), HISTORY_FIELDS).astype(float)
     # A saved state may hold anything.
     found[:, :WAITED] = found[:, :WAITED].clip(-1, 1)

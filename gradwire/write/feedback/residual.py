@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from ...format.header import Header
 from ...format.segment import Segment, read_segment
 from ...format.wire.fields import Cursor
 from ...format.wire.limits import Limits
+from ...methods.budget.blending import blend_and_survey
 from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
@@ -57,13 +57,18 @@ class Residual(NamedTuple):
 
 @dataclass(slots=True)
 class Sum:
-    """out = factor * kept + given, still to be computed. `given` may be narrower than the rest."""
+    """x = factor * kept + given, still to be computed. `given` may be narrower than the rest.
+
+    With `columns` it is a matrix for `budget` to survey in the same pass. `energy` is the sum of
+    squares, once `add_up` has run.
+    """
 
     kept: Array | None
     factor: float
     given: Array
-    out: Array
-    positions: Array | None
+    x: Entries
+    columns: int = 0
+    energy: float = 0.0
 
 
 def sum_of(source: Source, residual: Residual | None, decay: float, spare: Array | None) -> Sum:
@@ -80,28 +85,34 @@ def sum_of(source: Source, residual: Residual | None, decay: float, spare: Array
         given, kept = (_spread(own, values, positions, size) for own, values in both)
     if spare is None or spare.shape != given.shape or spare.dtype != working:
         spare = np.empty(given.size, working)
-    return Sum(kept, decay, given, spare, positions)
+    return Sum(kept, decay, given, Entries(spare, positions))
 
 
-def add_up(sums: list[Sum], threads: int) -> list[float]:
-    """Computes each, and gives its sum of squares. Threads take pieces of the large ones."""
-    large = [one for one in sums if one.out.size >= _THREAD_FROM]
-    pieces = [
-        partial(_add_piece, one, at) for one in large for at in range(0, one.out.size, _PIECE)
-    ]
-    found = iter(list(run_in_order(pieces, threads)) if pieces else ())
-    return [
-        _add(one.kept, one.factor, one.given, one.out)
-        if one.out.size < _THREAD_FROM
-        else sum(islice(found, -(-one.out.size // _PIECE)))
-        for one in sums
-    ]
+def add_up(sums: list[Sum], threads: int) -> None:
+    """Threads take the large ones, the largest first, and in pieces unless they are surveyed."""
+    pieces: list[tuple[Sum, int]] = []
+    for one in sums:
+        if (size := one.given.size) < _THREAD_FROM:
+            one.energy = _add(one.kept, one.factor, one.given, one.x.values)
+        else:
+            pieces += [(one, at) for at in range(0, size, size if one.columns else _PIECE)]
+    if pieces:
+        pieces.sort(key=lambda piece: -piece[0].given.size)
+        energies = run_in_order([partial(_add_piece, *piece) for piece in pieces], threads)
+        for (one, _), energy in zip(pieces, energies, strict=True):
+            one.energy += energy
 
 
 def _add_piece(one: Sum, at: int) -> float:
-    piece = slice(at, at + _PIECE)
-    kept = None if one.kept is None else one.kept[piece]
-    return _add(kept, one.factor, one.given[piece], one.out[piece])
+    kept, given, out = one.kept, one.given, one.x.values
+    if not one.columns:
+        piece = slice(at, at + _PIECE)
+        return _add(None if kept is None else kept[piece], one.factor, given[piece], out[piece])
+    first, factor = (given, 0.0) if kept is None else (kept, one.factor)
+    if not (found := blend_and_survey(first, factor, given, out, one.columns)):
+        return _add(kept, factor, given, out)
+    one.x, energy = found
+    return energy
 
 
 def _add(kept: Array | None, factor: float, given: Array, out: Array) -> float:

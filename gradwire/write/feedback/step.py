@@ -10,6 +10,8 @@ import numpy as np
 from ..._kernels import NOTHING, native
 from ...format.segment import Segment
 from ...methods.batch import Batch, ends_of
+from ...methods.budget import Budget
+from ...methods.budget.blending import surveyed_columns
 from ...methods.entries import Entries
 from ...methods.plan import MethodState, Plan
 from ...tensors.arrays import Source
@@ -45,17 +47,19 @@ class Step:
             job.state = self._state.warm.get(context.first_name)
             if context.feedback or residual:
                 spare = self._state.spares.pop(context.name, None)
-                sums.append(sum_of(source, residual, self._decay, spare))
+                sums.append(one := sum_of(source, residual, self._decay, spare))
+                if one.x.positions is None and isinstance(job.rule.codec.quantizer, Budget):
+                    one.columns = surveyed_columns(one.given, source.shape)
                 adding.append(job)
             else:
                 job.x = job.with_residual = Entries(widen(source.values), source.positions)
                 job.energy = native.energy(job.x.values)
         if not adding:
             return
-        energies = add_up(sums, adding[0].context.threads)
-        for job, one, energy in zip(adding, sums, energies, strict=True):
-            job.x = job.with_residual = x = Entries(one.out, one.positions)
-            job.energy, context = energy, job.context
+        add_up(sums, adding[0].context.threads)
+        for job, one in zip(adding, sums, strict=True):
+            job.x = job.with_residual = x = one.x
+            job.energy, context = one.energy, job.context
             if context.first_name != context.name:
                 self._follow_tie(job, x)
             elif not context.feedback:
@@ -65,7 +69,7 @@ class Step:
         """Tied names send the same values, the first's. Each keeps what it has not sent."""
         first = sum_of(job.source, self._old.get(job.context.first_name), self._decay, None)
         add_up([first], job.context.threads)
-        job.with_residual = Entries(first.out, first.positions)
+        job.with_residual = first.x
         job.x = covering(x, job.with_residual, job.source)
 
     def _send_residual(self, job: Job, x: Entries) -> None:

@@ -177,3 +177,32 @@ def test_the_residual_is_what_the_receiver_lacks_in_every_way_of_coding(dtype, o
                     np.abs(encoder.residuals[name] - left).max() <= 1e-6 * np.abs(wanted).max()
                 ), name
         assert encoder.stats.last.squared_error == pytest.approx(squares, rel=1e-3)
+
+
+@each("scale", [1, 1e-30, 1e30])
+@each("threads", [1, 2])
+def test_an_encoder_sends_a_large_matrix_plus_its_residual(scale, threads):
+    tensors = {"words": embedding(1000)[0] * F32.type(scale), "layer": gradient(400, 400)}
+    tensors["layer"] *= F32.type(scale)
+    encoder = gw.Encoder("budget(bits=0.5)", threads=threads)
+    assert encoder.encode(tensors) == gw.encode(tensors, "budget(bits=0.5)")
+    sums = {name: x + encoder.residuals[name] for name, x in tensors.items()}
+    sent = gw.decode(encoder.encode(tensors))
+    for name, x in sums.items():
+        assert relative_error(sent[name] + encoder.residuals[name], x) < 1e-12
+    last = encoder.stats.last
+    for found, arrays in (last.squared_input, sums), (last.squared_error, encoder.residuals):
+        wanted = sum(np.square(x, dtype=F64).sum() for x in arrays.values())
+        assert found == pytest.approx(wanted, rel=1e-5, abs=0)
+
+
+@each("bad", [np.nan, np.inf])
+def test_an_encoder_refuses_a_large_matrix_that_is_not_finite(bad):
+    x, encoder, twin = gradient(400, 400), *(gw.Encoder("budget(bits=0.5)") for _ in range(2))
+    for _ in range(2):
+        encoder.encode(x), twin.encode(x)
+    spoiled = x.copy()
+    spoiled[399, 7] = bad
+    with pytest.raises(gw.NonFiniteError):
+        encoder.encode(spoiled)
+    assert encoder.encode(x) == twin.encode(x)

@@ -22,3 +22,7 @@ enum { GW_MOST_DISTINCT = 256 };
 
 /* `energies` gets those of each matrix's rows, and then of its columns. */
 int64_t gw_survey(f32_in values, u64_in shapes, f32_out energies, f64_out survey, f32_out scratch);
+
+/* What `blend` and then `survey` would do for one matrix that is not narrow, in one pass. */
+int64_t gw_blend_and_survey(f32_in x, double factor, f32_in y, size_t columns, f32_out out,
+                            f32_out energies, f64_out survey);

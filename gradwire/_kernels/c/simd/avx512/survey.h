@@ -1,0 +1,1 @@
+#include "../sse2/survey.h"
