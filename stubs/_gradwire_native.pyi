@@ -302,8 +302,8 @@ def grid_expand(
     three centroids, as reals like those of `sum`. Refuses magnitudes that are not finite."""
 
 def add_grid(codes: _Buffer, trellis: bool, magnitudes: _Buffer, sum: NDArray[np.float32]) -> float:
-    """Adds them, and gives the sum of squares then. That is taken in float32, a few hundred at a
-    time."""
+    """Adds them, and gives the sum of squares then, of which each few hundred are added in
+    float32."""
 
 # api/grid_quantize.h
 
