@@ -213,7 +213,7 @@ def test_lowrank_sends_the_factors_of_noise(side):
     assert np.square(gw.decode(data)).sum(dtype=F64) > 2 * side
 
 
-@each(("rows", "one", "other", "sign"), [(4, 0, 2, 1), (5, 1, 3, -1), (13, 7, 12, -1)])
+@each(("rows", "one", "other", "sign"), [(4, 0, 2, 1), (18, 0, 13, 1), (22, 10, 12, -1)])
 def test_lowrank_finds_rows_that_cancel_under_its_starting_signs(rows, one, other, sign):
     x = np.zeros((rows, 300), F32)
     x[one], x[other] = normal(300), sign * normal(300)
