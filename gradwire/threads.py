@@ -99,3 +99,16 @@ def run_in_order(tasks: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
         yield from pipeline.drain()
     finally:
         pipeline.abandon()
+
+
+def run_all(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
+    """For results that are all kept anyway. No thread waits for an earlier, longer task."""
+    if threads == 1 or len(tasks) == 1:
+        return [task() for task in tasks]
+    pipeline = Pipeline(threads)
+    try:
+        for task in tasks:
+            pipeline.start(task)
+        return list(pipeline.drain())
+    finally:
+        pipeline.abandon()

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...tensors.dtypes import Array
-from ...threads import run_in_order
+from ...threads import run_all
 from .allocate import Choice, Goal, allocate
 from .batch import Batch, Orders
 from .coded import UNSENT, Coded, true_error
@@ -73,7 +73,7 @@ class Ledger:
         tasks = [
             partial(self._probe, view, orders.only(slice(n, n + 1))) for n, view in enumerate(views)
         ]
-        found = list(run_in_order(tasks, self._threads))
+        found = run_all(tasks, self._threads)
         places = places[[one is not None for one in found]]
         self._record(places, [one for one in found if one])
         return places
@@ -99,7 +99,7 @@ class Ledger:
                 partial(self._code, batch, orders.only(slice(*pair)))
                 for batch, pair in zip(batches, pairwise(ends), strict=True)
             ]
-            found = [one for batch in run_in_order(tasks, self._threads) for one in batch]
+            found = [one for batch in run_all(tasks, self._threads) for one in batch]
             self._correct(coded, found)
         for place, way in zip(places.tolist(), self.chosen[places].tolist(), strict=True):
             results[place] = ways.known[way - ways.forecasts] if way >= ways.forecasts else UNSENT

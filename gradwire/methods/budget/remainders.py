@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import widen
-from ...threads import run_in_order
+from ...threads import run_all
 from .coded import UNSENT, Coded, Subtracter, decoded
 from .parts import Part
 
@@ -24,7 +24,7 @@ def subtract_results(parts: list[Part], results: list[Coded], threads: int) -> l
             energies[part.number] = _subtract_decoded(part, coded)
     order = sorted(batches, key=lambda batch: -batch.views[0].size)
     tasks = [partial(batch.subtract, batches[batch]) for batch in order]
-    for batch, own in zip(order, run_in_order(tasks, threads), strict=True):
+    for batch, own in zip(order, run_all(tasks, threads), strict=True):
         for place, energy in zip(batches[batch], own, strict=True):
             energies[batch.views[place].part.number] = energy
     return energies

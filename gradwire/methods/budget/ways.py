@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._kernels import native
 from ...tensors.dtypes import I64, Array
-from ...threads import run_in_order
+from ...threads import run_all
 from . import constants
 from .allocate import Parts
 from .analysis import analyse
@@ -36,7 +36,7 @@ class Ways:
         # The largest first, so that threads end together.
         ordered = sorted(in_batches(parts), key=lambda batch: -batch[0].size)
         tasks = [partial(analyse, batch, effort) for batch in ordered]
-        batches = [one for own in run_in_order(tasks, threads) for one in own]
+        batches = [one for own in run_all(tasks, threads) for one in own]
         columns = zip(*[one[:4] for one in batches], strict=True)
         self._fields, self._sizes, self._odds, self._terms = map(np.concatenate, columns)
         self.all, self.views = parts, [view for one in batches for view in one.views]

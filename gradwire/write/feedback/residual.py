@@ -20,7 +20,7 @@ from ...methods.entries import Entries
 from ...tensors.arrays import Source
 from ...tensors.dtypes import Array, DType, widen
 from ...tensors.structure import Key
-from ...threads import run_in_order
+from ...threads import run_all
 from ..job import Job
 
 # Below this sum of squares, no sum of layers comes near the largest float32.
@@ -98,7 +98,7 @@ def add_up(sums: list[Sum], threads: int) -> None:
             pieces += [(one, at) for at in range(0, size, size if one.columns else _PIECE)]
     if pieces:
         pieces.sort(key=lambda piece: -piece[0].given.size)
-        energies = run_in_order([partial(_add_piece, *piece) for piece in pieces], threads)
+        energies = run_all([partial(_add_piece, *piece) for piece in pieces], threads)
         for (one, _), energy in zip(pieces, energies, strict=True):
             one.energy += energy
 
