@@ -28,7 +28,7 @@ INLINE float scan(const float *restrict x, size_t n, const float *sources[2],
 #define ADD_ONE(i) (sums[lane] += x[i], squares[lane] += x[i] * x[i], columns[i] += x[i] * x[i])
     size_t from = 0;
     for (; from + LANES <= n; from += LANES) {
-        prefetch(sources[0] + from, 4096, 1), prefetch(sources[1] + from, 4096, 1);
+        prefetch(sources[0] + from, 2048, 1), prefetch(sources[1] + from, 2048, 1);
         EACH_LANE ADD_ONE(from + lane);
     }
     for (size_t lane = 0; from + lane < n; lane++) ADD_ONE(from + lane);
