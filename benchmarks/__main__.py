@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import gradwire as gw
-from benchmarks import budget, core, frontier, methods, scale, whole_models
+from benchmarks import budget, core, frontier, methods, patches, scale, whole_models
 from benchmarks.corpus import SETS, load
 from benchmarks.report import print_rows
 from benchmarks.timing import hardware, one_thread
@@ -18,7 +18,7 @@ _TABLES = {"peers": frontier.print_peers, "codecs": methods.print_methods}
 
 def main() -> None:
     parts = [part.__name__ for group in _GROUPS.values() for part in group.PARTS]
-    names = [*_TABLES, *_GROUPS, "whole-models", *parts]
+    names = [*_TABLES, *_GROUPS, "whole-models", "patches", *parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "names", nargs="*", help=f"what to run, out of {', '.join(names)}; all if none"
@@ -45,6 +45,8 @@ def main() -> None:
             print_rows(name, (row for part in chosen for row in part(sets)))
     if "whole-models" in wanted:
         whole_models.run(arguments)
+    if "patches" in wanted:
+        patches.run()
 
 
 if __name__ == "__main__":

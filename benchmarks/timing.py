@@ -57,6 +57,20 @@ def best_time(
     return best
 
 
+def best_of_turns(
+    calls: Mapping[str, Callable[[], object]],
+    before: Callable[[], object] = lambda: None,
+    rounds: int = 15,
+) -> dict[str, float]:
+    """Return the least seconds of each call. They take turns, so that noise meets all alike."""
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            before()
+            best[name] = min(best[name], best_time(call, 1))
+    return best
+
+
 def relative_error(original: Mapping[str, np.ndarray], decoded: Mapping[str, np.ndarray]) -> float:
     """Return |x - y|² / |x|² over a whole set, summed in float64."""
     lost = energy = 0.0

@@ -22,11 +22,15 @@ from .errors import (
     TruncatedError,
     UnsupportedError,
 )
+from .format.checks import checksum
 from .format.coders.registry import Coder, register_coder
 from .format.wire.limits import Limits
 from .read.decode import decode, verify
 from .read.decoder import Decoder
-from .read.reader import Reader, load
+from .read.load import load
+from .read.patch import Change, Patch
+from .read.reader import Reader
+from .tensors.dtypes import numpy_dtype
 from .tensors.sparse import Sparse
 
 if TYPE_CHECKING:
@@ -67,6 +71,7 @@ _LATER = {
 
 __all__ = ["Limits", "Sparse", "decode", "encode", "simd_level", "verify"]
 __all__ += ["AtomicFile", "Decoder", "Reader", "Writer", "load", "save"]
+__all__ += ["Change", "Patch", "checksum", "numpy_dtype"]
 __all__ += ["Accumulator", "Encoder", "Pending", "Stats", "Totals"]
 __all__ += ["Codec", "CodecLike", "Rule", "catalog", "check_codec", "codec_for", "match_rules"]
 __all__ += ["Coder", "Context", "Quantizer", "Selector", "register_coder", "register_method"]

@@ -3,7 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +18,9 @@ T = TypeVar("T")
 
 # Past a handful of threads memory bandwidth is the limit, and training needs the other cores.
 _DEFAULT_MOST = 8
+
+# A task over fewer elements takes about as long as handing it over does.
+_BUNDLE = 1 << 19
 
 _pools: dict[int, "ThreadPoolExecutor"] = {}
 if hasattr(os, "register_at_fork"):
@@ -110,5 +114,27 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
         for task in tasks:
             pipeline.start(task)
         return list(pipeline.drain())
+    finally:
+        pipeline.abandon()
+
+
+def run_bundled(tasks: Iterable[tuple[int, Callable[[], T]]], threads: int) -> Iterator[T]:
+    """In order, for tasks that are made as they are needed. Each comes with the number of elements
+    that it reads, and small ones go to a thread together."""
+    pipeline, bundle, total = Pipeline(threads), list[Callable[[], T]](), 0
+    try:
+        for size, task in tasks:
+            if threads == 1:
+                yield task()
+                continue
+            bundle.append(task)
+            if (total := total + size + _BUNDLE // 256) >= _BUNDLE:
+                pipeline.start(partial(run_all, bundle, 1))
+                bundle, total = [], 0
+                if pipeline.full():
+                    yield from pipeline.next()
+        for results in pipeline.drain():
+            yield from results
+        yield from run_all(bundle, 1)
     finally:
         pipeline.abandon()

@@ -131,6 +131,17 @@ def build_tensors(
     builds. It sets 0 for one that breaks a rule, has an id that it does not know, or needs more
     than `scratch`, and leaves those to the caller."""
 
+# api/checks.h
+
+def check_total(data: _Buffer, at: int) -> int:
+    """The total of bytes that lie from byte `at` of their part on."""
+
+def check_parts(data: _Buffer, part_bytes: int, checks: NDArray[np.uint32]) -> int:
+    """The check of each run of `part_bytes`."""
+
+def check_change(offsets: NDArray[np.uint32], old: _Buffer, new: _Buffer) -> int:
+    """What a part's total gains when its elements at these offsets go from `old` to `new`."""
+
 # api/crc.h
 
 def crc32c(data: _Buffer, crc: int) -> int:
@@ -414,6 +425,53 @@ def pack(symbols: _Buffer, width: int, out: _Buffer) -> int:
 
 def unpack(data: _Buffer, width: int, symbols: _Buffer) -> int:
     """Refuses data that does not hold exactly that many symbols."""
+
+# api/patches.h
+
+MOST_CLASSES: int
+
+class ChangesFound(NamedTuple):
+    count: int
+    total: int
+
+def compare(
+    base: _Buffer,
+    changed: _Buffer,
+    first: int,
+    keys: _Buffer,
+    offsets: NDArray[np.uint32],
+    old: _Buffer,
+    new: _Buffer,
+) -> ChangesFound:
+    """Lists the elements that differ, and gives the key of every element unless `keys` is empty."""
+
+def choose_classes(keys: _Buffer, old: _Buffer, new: _Buffer, bounds: _Buffer) -> int:
+    """Writes the bounds of the classes that code these changes best, and gives how many it
+    wrote."""
+
+def sort_by_class(
+    keys: _Buffer,
+    first: int,
+    offsets: NDArray[np.uint32],
+    old: _Buffer,
+    new: _Buffer,
+    bounds: _Buffer,
+    ends: NDArray[np.uint64 | np.int64],
+    gaps: NDArray[np.uint32],
+    planes: _Buffer,
+) -> int: ...
+def find_changes(
+    base: _Buffer,
+    first: int,
+    bounds: _Buffer,
+    ends: NDArray[np.uint64 | np.int64],
+    gaps: NDArray[np.uint32],
+    planes: _Buffer,
+    offsets: NDArray[np.uint32],
+    old: _Buffer,
+    new: _Buffer,
+) -> ChangesFound:
+    """The inverse, with the changes ascending. If a class lacks a member, `count` falls short."""
 
 # api/planes.h
 

@@ -15,7 +15,9 @@ from ..errors import DecodeError
 from ..tensors.dtypes import UNSIGNED, Array, DType, narrow, widen
 from ..threads import Pipeline
 from .header import ADD, OFFSET, Header
+from .indices.exponent import Exponent
 from .indices.listed import Delta
+from .patch import changes_of
 from .segment import Segment
 
 # Handing a smaller segment to another thread costs more than decoding it.
@@ -113,6 +115,11 @@ class TensorBuilder:
         target = self._out if self._sum is None else self._sum
         start, end = segment.start, segment.start + segment.span
         try:
+            if isinstance(segment.positions, Exponent):
+                # It is a patch's only layer, so its range still holds the base.
+                changes = changes_of(segment, OFFSET, target, start)[0]
+                put(changes.new, np.asarray(changes.where), target)
+                return
             positions = segment.positions.array() if segment.positions else None
             if undefined < (start if positions is None else end):
                 target[undefined : start if positions is None else end] = 0

@@ -56,10 +56,14 @@ def stored_size(
 
 
 def start_message(
-    write: Callable[[Buffer], Any], preamble: Preamble, metadata: bytes | None, digest: bytes | None
+    write: Callable[[Buffer], Any],
+    preamble: Preamble,
+    metadata: bytes | None,
+    digest: bytes | None,
+    state: bytes | None,
 ) -> ChainWriter:
     chain = ChainWriter(write, preamble)
-    for kind, body in (records.METADATA, metadata), (records.BASE, digest):
+    for kind, body in (records.METADATA, metadata), (records.BASE, digest), (records.STATE, state):
         if body is not None:
             chain.add(seal(kind, [body]))
     return chain

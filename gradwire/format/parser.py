@@ -42,8 +42,9 @@ from .wire.records import (
 )
 from .wire.refusals import refuse
 
-# What counts against max_bytes: every tensor's dense size; entries for the sparse ones; nothing.
-Counting = Literal["dense", "entries", "nothing"]
+# What counts against max_bytes: every tensor's dense size; entries for the sparse ones; entries for
+# the differences; nothing.
+Counting = Literal["dense", "entries", "changes", "nothing"]
 
 
 class StoredTensor:
@@ -51,14 +52,18 @@ class StoredTensor:
 
     `parsed` has the fields of each segment, with the body of its record. `place` is the layer and
     position at which the last of them ended.
+
+    One that is `tied_to` an earlier key has that tensor's header and segments, which count as
+    `repeated` bytes against the limit. Those are shared, so `parsed` is replaced and never emptied.
     """
 
-    __slots__ = ("header", "key", "offset", "parsed", "place", "size")
+    __slots__ = ("header", "key", "offset", "parsed", "place", "repeated", "size", "tied_to")
 
     def __init__(self, key: Key, header: Header, offset: int) -> None:
         self.key, self.header, self.offset = key, header, offset
         self.parsed: list[tuple[Fields, memoryview]] = []
-        self.size = 0
+        self.size = self.repeated = 0
+        self.tied_to: Key | None = None
         self.place = (0, 0)
 
     def segments(self) -> Iterator[Segment]:
@@ -102,6 +107,9 @@ class Parser:
         self.limits, self.chain = limits, ChainReader(preamble, limits)
         self.metadata: bytes | None = None
         self.digest: bytes | None = None
+        self.state: bytes | None = None
+        # By number: a copy of each shared tensor, for the ties that may follow.
+        self.shared: dict[int, StoredTensor] = {}
         self.keys: set[Key] = set()
         self.key: Key | None = None
         self.open: StoredTensor | None = None
@@ -135,7 +143,7 @@ class Parser:
             self._read_other(kind, cursor, offset)
             return None
         header = tensor.header
-        if header.kinds:
+        if header.kinds and tensor.tied_to is None:
             fields = parse_segment(cursor, header)
             layer, start = fields[LAYER], fields[START]
             if (layer, start) < tensor.place:
@@ -144,9 +152,11 @@ class Parser:
             tensor.place = layer, start + fields[SPAN]
             tensor.parsed.append((fields, cursor.body))
             self.open = None if fields[LAST] else tensor
-            if header.sparse and self._counting == "entries":
+            if self._counting != "dense" and self._as_entries(header):
                 self.count_bytes(tensor.key, _entry_bytes(fields, header))
         cursor.finish()
+        if header.shared and tensor.tied_to is None:
+            self._keep(tensor, cursor.at)
         tensor.size += HEADER_BYTES + cursor.at
         if not self.open:
             self.key = None
@@ -159,9 +169,37 @@ class Parser:
     def count_bytes(self, key: Key, size: int) -> None:
         """Adds to what counts against max_bytes, unless that would exceed it."""
         if self._wanted is None or key in self._wanted:
-            if self._bytes + size > self.limits.max_bytes:
-                raise self.limits.exceeded("max_bytes", self._bytes + size)
-            self._bytes += size
+            self._count(size)
+
+    def _count(self, size: int) -> None:
+        if self._bytes + size > self.limits.max_bytes:
+            raise self.limits.exceeded("max_bytes", self._bytes + size)
+        self._bytes += size
+
+    def _as_entries(self, header: Header) -> bool:
+        counting = self._counting
+        return header.sparse if counting == "entries" else header.based and counting == "changes"
+
+    def _keep(self, tensor: StoredTensor, length: int) -> None:
+        """Takes a shared tensor's latest record, which is held whether or not it is wanted."""
+        header, number = tensor.header, self._next_number - 1
+        if self._counting != "nothing":
+            self._count(length)
+        kept = self.shared.setdefault(number, StoredTensor(tensor.key, header, tensor.offset))
+        kept.parsed += tensor.parsed[-1:]
+        kept.repeated += length
+        if header.kinds and self._as_entries(header):
+            kept.repeated += _entry_bytes(tensor.parsed[-1][0], header)
+
+    def _tie(self, tensor: StoredTensor, number: int) -> None:
+        first, own = self.shared.get(number), tensor.header
+        if not first or (first.header.dtype, first.header.shape) != (own.dtype, own.shape):
+            why = f"tensor {number}, which is not an earlier, shared one of its dtype and shape"
+            raise refuse("tie", f"a tensor is tied to {why}")
+        tensor.header, tensor.parsed = first.header, first.parsed
+        tensor.tied_to, tensor.repeated = first.key, first.repeated
+        if self._counting != "nothing":
+            self.count_bytes(tensor.key, first.repeated)
 
     def _read_tensor(self, cursor: Cursor, offset: int) -> StoredTensor:
         number = self._next_number
@@ -177,13 +215,17 @@ class Parser:
         self.keys.add(key)
         self._next_number = number + 1
         header = self._read_header(cursor)
-        if header.based and self.digest is None:
-            raise refuse("base-record", "a tensor is a difference, but no base record came first")
+        if header.based and self.digest is None and self.state is None and not header.checks:
+            raise refuse("base-record", "a tensor is a difference, but nothing names its base")
+        tensor = StoredTensor(key, header, offset)
+        if header.tied_to is not None:
+            self._tie(tensor, header.tied_to)
         if self._expected:
             self._expected.check(key, header.dtype, header.shape)
-        if self._counting == "dense" or (self._counting == "entries" and not header.sparse):
+        counting = self._counting
+        if counting == "dense" or (counting != "nothing" and not self._as_entries(tensor.header)):
             self.count_bytes(key, header.size * header.dtype.size)
-        return StoredTensor(key, header, offset)
+        return tensor
 
     def _read_other(self, kind: int, cursor: Cursor, offset: int) -> None:
         if kind == records.END and not self.open:
@@ -192,12 +234,18 @@ class Parser:
             self.digest = bytes(cursor.body)
             cursor.take(records.DIGEST_BYTES, "base digest")
             cursor.finish()
+        elif kind == records.STATE and self.version < 2:
+            raise cursor.unassigned("record-kind", "record kind", kind, offset)
+        elif kind == records.STATE and not self._next_number and self.state is None:
+            if not 0 < (length := len(cursor.body)) <= records.MAX_STATE_BYTES:
+                raise refuse("state-name", f"the name of a state has {length} bytes", offset)
+            self.state = bytes(cursor.take(length, "state name"))
         elif kind == records.METADATA and not self._next_number and self.metadata is None:
             records.check_optional_length(kind, len(cursor.body), self.limits, offset)
             self.metadata = bytes(cursor.take(len(cursor.body), "metadata"))
         elif kind > records.METADATA:
             cursor.take(len(cursor.body), "optional record")
-        elif records.TENSOR <= kind <= records.BASE or kind == records.METADATA:
+        elif records.TENSOR <= kind <= records.STATE or kind == records.METADATA:
             raise refuse("record-order", f"a record of kind {kind} is out of place", offset)
         else:
             raise cursor.unassigned("record-kind", "record kind", kind, offset)

@@ -6,10 +6,12 @@ from functools import lru_cache
 from itertools import islice
 
 from ..tensors.dtypes import DTYPES, UNSIGNED, Buffer, DType
-from .header import ADD, KIND_NAMES, REPLACE, Header
+from .header import ADD, KIND_NAMES, OFFSET, REPLACE, Header
 from .indices import DENSE, ENCODINGS
+from .indices.exponent import Exponent
 from .indices.positions import Positions
 from .values import BLOCKS, Block
+from .values.steps import StepsBlock
 from .wire.fields import Cursor, Fields, varint
 from .wire.limits import MAX_ENTRIES
 from .wire.refusals import refuse
@@ -21,6 +23,8 @@ LAYER, START, SPAN, COUNT, ENCODING, LAST, KIND, BLOCK, ORIGIN, HEAD_AT = range(
 # By id. Looking these up on a class takes as long as reading a field.
 _POSITION_PARSERS = tuple(encoding.parse if encoding else None for encoding in ENCODINGS)
 _BLOCK_PARSERS = tuple((block.parse, block.is_exact, block.is_factored) for block in BLOCKS)
+# Version 2 added the last encoding and the last block, which go together.
+_EXPONENT, _STEPS = Exponent.id, StepsBlock.id
 _LAST_HEADS = [bytes((head | _LAST,)) for head in range(256)]
 
 
@@ -101,15 +105,23 @@ def parse_segment(cursor: Cursor, header: Header) -> Fields:
         raise cursor.unassigned("segment-flags", "segment flag", head & _UNASSIGNED)
     if layer >= len(header.kinds):
         raise refuse("segment-layer", f"a segment is for layer {layer} of {len(header.kinds)}")
-    if (encoding := cursor.u8("index encoding")) >= len(ENCODINGS):
+    if (encoding := cursor.u8("index encoding")) >= _EXPONENT and (
+        encoding > _EXPONENT or cursor.version < 2
+    ):
         raise cursor.unknown_id("index-encoding", "index encoding", encoding)
-    if (block_id := cursor.u8("value block")) >= len(BLOCKS):
+    if (block_id := cursor.u8("value block")) >= _STEPS and (
+        block_id > _STEPS or cursor.version < 2
+    ):
         raise cursor.unknown_id("value-block", "value block", block_id)
     parse_positions, kind = _POSITION_PARSERS[encoding], header.kinds[layer]
     parse_block, is_exact, is_factored = _BLOCK_PARSERS[block_id]
     if header.sparse and not parse_positions:
         raise refuse("sparse-flag", "a sparse tensor has a dense segment")
-    if (kind != ADD and not is_exact) or (parse_positions and is_factored):
+    if by_class := encoding == _EXPONENT or block_id == _STEPS:
+        misused = (encoding, block_id, kind) != (_EXPONENT, _STEPS, OFFSET) or not header.is_patch
+    else:
+        misused = (kind != ADD and not is_exact) or (is_factored and parse_positions is not None)
+    if misused:
         raise refuse("block-use", f"a {BLOCKS[block_id].name} block cannot serve this segment")
 
     start, span = 0, header.size
@@ -117,6 +129,9 @@ def parse_segment(cursor: Cursor, header: Header) -> Fields:
         start, span = cursor.varint("start"), cursor.varint("span")
     if not span or start + span > header.size:
         raise refuse("segment-range", f"{span} values from {start} are not within {header.size}")
+    checks = header.checks
+    if checks and checks.result and start % checks.part_size + span > checks.part_size:
+        raise refuse("segment-range", "a segment of a patch lies in more than one part")
     count = cursor.varint("count") if parse_positions else span
     if not 0 < count <= span or (count > MAX_ENTRIES and not is_factored):
         raise refuse("segment-count", f"a segment of span {span} cannot have {count} values")
@@ -124,7 +139,10 @@ def parse_segment(cursor: Cursor, header: Header) -> Fields:
     positions_at = cursor.at
     positions = parse_positions(cursor, span, count) if parse_positions else ()
     values_at = cursor.at
-    block = parse_block(cursor, count, header.dtype.working.itemsize)
+    if by_class:
+        block = StepsBlock.parse_classes(cursor, Exponent.counts_in(positions), header.dtype.size)
+    else:
+        block = parse_block(cursor, count, header.dtype.working.itemsize)
     if is_exact and not _can_store(kind, header.dtype, DTYPES[block[0]]):
         what = f"the {KIND_NAMES[kind]} layer of a {header.dtype.name} tensor"
         raise refuse("raw-dtype", f"{what} cannot hold {DTYPES[block[0]].name}")

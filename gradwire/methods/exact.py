@@ -38,11 +38,16 @@ def _difference(values: Array, base: Array, context: Context) -> tuple[int, Entr
         changed = np.flatnonzero(nonzero_bits(bits.view(values.dtype)))
         return REPLACE, Entries(values[changed], changed)
     unsigned = UNSIGNED[context.dtype.size]
-    codes = values.view(unsigned) - base.view(unsigned)
-    signs = codes >> (8 * unsigned.itemsize - 1)
+    return OFFSET, Entries(offset_codes(values.view(unsigned), base.view(unsigned)))
+
+
+def offset_codes(values: Array, base: Array) -> Array:
+    """For an `offset` layer, from unsigned integers."""
+    codes: Array = values - base
+    signs = codes >> (8 * codes.itemsize - 1)
     codes <<= 1
     codes ^= np.negative(signs, out=signs)
-    return OFFSET, Entries(codes)
+    return codes
 
 
 def have_zeros(values: Array, ends: Array) -> bytearray:

@@ -20,12 +20,14 @@ from .segments import cut
 class Prepared:
     """A tensor that is ready for a lossy method.
 
-    `entries` are its values, less the `base`; or `with_residual`, if an `Encoder` has added one.
+    `entries` are its values, or `with_residual` if an `Encoder` has added one, less the `base`.
     Any that are not finite are zero there, and go in `patch` as they are. `state` is what the
     method left for this tensor in the last message.
     """
 
-    __slots__ = ("base", "context", "entries", "patch", "patched", "source", "state", "tied")
+    __slots__ = (
+        *("base", "context", "entries", "patch", "patched", "source", "state", "tied", "wanted"),
+    )
 
     def __init__(
         self,
@@ -47,8 +49,10 @@ class Prepared:
         if self.base is not None:
             if not context.keep_nonfinite:
                 require_finite(source.values)
+            # What a difference should decode to.
+            self.wanted = with_residual.values if with_residual else source.dense()
             with np.errstate(all="ignore"):
-                self.entries = Entries(widen(source.dense()) - widen(self.base))
+                self.entries = Entries(widen(self.wanted) - widen(self.base))
         try:
             require_finite(self.entries.values)
         except NonFiniteError:
@@ -82,18 +86,17 @@ class Prepared:
     def elements(self) -> Array:
         """For each entry, the element that an exact method would send."""
         context = self.context
-        if self.base is not None:
-            return self.source.dense()
-        if self.entries.values.dtype == context.dtype.numpy and self.patch is None:
-            return self.entries.values
-        elements = narrow(widen(self.entries.values), context.dtype).copy()
+        values = self.entries.values if self.base is None else self.wanted
+        if values.dtype == context.dtype.numpy and self.patch is None:
+            return values
+        elements = narrow(widen(values), context.dtype).copy()
         if self.patch:
             elements[self.patched] = self.patch.values
         return elements
 
     def exact(self) -> Plan:
         context, source = self.context, self.source
-        if context.dtype.is_float and self.base is None:
+        if context.dtype.is_float:
             source = Source(context.dtype, context.shape, self.elements(), self.entries.positions)
         return plan_exact(context, source, self.base)
 

@@ -4,24 +4,27 @@ Every checksum and the whole layout are checked first, so nothing is allocated o
 message that is damaged, over a limit or not what was expected.
 """
 
+from collections import deque
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
-from ..errors import DecodeError, InputError
-from ..format.base import Base, base_elements, check_digest
-from ..format.header import ADD
+from ..errors import InputError
+from ..format.base import Base, base_elements, check_digest, check_state, state_name
 from ..format.parser import Counting, Parser, StoredTensor, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.records import read_preamble
 from ..format.wire.refusals import out_of_memory
 from ..tensors.dtypes import Buffer
-from ..tensors.expected import Expected
+from ..tensors.expected import Expected, check_present
 from ..tensors.frameworks import converter_for
 from ..tensors.sparse import Sparse
-from ..tensors.structure import pack
+from ..tensors.structure import Key, pack
 from ..threads import thread_count
 from .batches import build_small
 from .out import Destinations
-from .reconstruct import TensorDecoder, located
+from .reconstruct import TensorDecoder, check_base, check_values
+from .staging import stage
 
 
 def parse(
@@ -30,9 +33,11 @@ def parse(
     counting: Counting,
     expected: Expected | None = None,
     base: Base | None = None,
-) -> tuple[int, list[StoredTensor]]:
+    state: bytes | None = None,
+    wanted: Collection[Key] | None = None,
+) -> tuple[Parser, list[StoredTensor]]:
     limits = limits_or_default(limits, expected is not None)
-    parser = Parser(read_preamble(view), limits, counting, expected)
+    parser = Parser(read_preamble(view), limits, counting, expected, wanted)
     try:
         tensors = parser.read_all(view)
     except MemoryError:
@@ -40,7 +45,8 @@ def parse(
     if expected:
         expected.check_complete(parser.keys)
     check_digest(base, parser.digest)
-    return parser.structure, tensors
+    check_state(state, parser.state)
+    return parser, tensors
 
 
 def decode(
@@ -51,6 +57,7 @@ def decode(
     out: Any = None,
     dense: bool = True,
     base: Any = None,
+    follows: str | bytes | None = None,
     limits: Limits | None = None,
     threads: int | None = None,
 ) -> Any:
@@ -59,21 +66,19 @@ def decode(
     `like` checks names, shapes and dtypes, and gives results of the same kind and device. `out`
     makes the same check, fills existing tensors and is returned; if a fault in the values is found
     after the checksums and layout have passed, its contents are unspecified. `dense=False` gives a
-    `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from.
+    `Sparse` for each tensor that is stored sparse. `base` is what the message is a difference from;
+    if it is `out` too, it is patched in place, all or nothing. `follows` names its state.
     """
     convert, workers = converter_for(framework), thread_count(threads)
-    base = None if base is None else Base(base)
+    base, state = None if base is None else Base(base), state_name(follows)
     if out is not None:
         if like is not None or not dense:
             raise InputError("out is filled as it is: it takes neither like nor dense=False")
-        destinations = Destinations(out)
-        view = as_bytes(destinations.apart(data))
-        stored = parse(view, limits, "dense", destinations.expected, base)[1]
-        destinations.fill(view, stored, base, workers)
+        decode_into(data, Destinations(out), None, base, state, limits, workers)
         return out
     expected = None if like is None else Expected(like)
     view = as_bytes(data)
-    structure, tensors = parse(view, limits, "dense" if dense else "entries", expected, base)
+    parser, tensors = parse(view, limits, "dense" if dense else "entries", expected, base, state)
     converters = expected.converters() if expected else {}
     results = {}
     for tensor, positions, values in build_small(view, tensors, dense):
@@ -85,22 +90,31 @@ def decode(
             results[key] = own(values)
         else:
             results[key] = Sparse(own(positions), own(values), tensor.header.shape)
-    return pack(structure, results)
+    return pack(parser.structure, results)
 
 
-def check_values(tensor: StoredTensor) -> None:
-    """Decodes the segments read so far, one at a time, and keeps nothing."""
-    header = tensor.header
-    for segment in tensor.segments():
-        try:
-            if segment.positions:
-                segment.positions.array()
-            if header.kinds[segment.layer] == ADD:
-                segment.block.check(header.dtype.working)
-            else:
-                segment.block.elements()
-        except (DecodeError, MemoryError) as error:
-            raise located(error, tensor, segment.offset) from error.__cause__
+def decode_into(
+    data: Buffer,
+    out: Destinations,
+    names: Collection[Key] | None,
+    base: Base | None,
+    state: bytes | None,
+    limits: Limits | None,
+    threads: int,
+) -> None:
+    """With `names`, `out` holds just those, and the message's other tensors are skipped."""
+    view, expected = as_bytes(out.apart(data)), out.expected
+    if names is None:
+        stored = parse(view, limits, "dense", expected, base, state)[1]
+    else:
+        limits = limits or replace(Limits(), max_bytes=1 << 64)
+        parser, stored = parse(view, limits, "dense", None, base, state, names)
+        expected.check_structure(parser.structure)
+        check_present(names, parser.keys)
+        stored = [tensor for tensor in stored if tensor.key in names]
+        for tensor in stored:
+            expected.check(tensor.key, tensor.header.dtype, tensor.header.shape)
+    out.fill(view, stored, base, threads)
 
 
 def verify(
@@ -109,13 +123,19 @@ def verify(
     like: Any = None,
     dense: bool = True,
     base: Any = None,
+    follows: str | bytes | None = None,
     limits: Limits | None = None,
 ) -> None:
-    """Raises what `decode` would with the same arguments, in memory for one segment."""
+    """Raises what `decode` would with the same arguments, in memory for one part."""
     expected = None if like is None else Expected(like)
     base = None if base is None else Base(base)
     counting: Counting = "dense" if dense else "entries"
-    for tensor in parse(as_bytes(data), limits, counting, expected, base)[1]:
-        if tensor.header.based:
-            base_elements(base, tensor.key, tensor.header)
+    for tensor in parse(as_bytes(data), limits, counting, expected, base, state_name(follows))[1]:
+        header = tensor.header
+        if header.based:
+            elements = base_elements(base, tensor.key, header)
+            if header.is_patch:
+                deque(stage([tensor], base, 1), maxlen=0)
+                continue
+            check_base(tensor, elements)
         check_values(tensor)

@@ -7,14 +7,15 @@ import pickle
 import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..errors import DecodeError, GradwireError, InputError, TruncatedError
-from ..format.base import Base, check_digest
+from ..format.base import Base, check_digest, check_state, state_name
 from ..format.parser import Counting, Parser, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
-from ..format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, read_preamble, truncated
+from ..format.wire.records import HEADER_BYTES, PREAMBLE_BYTES, Preamble, read_preamble, truncated
 from ..format.wire.refusals import out_of_memory, refuse
 from ..tensors.dtypes import Buffer
 from ..tensors.expected import Expected, check_present
@@ -42,6 +43,7 @@ class Decoder:
         like: Any = None,
         dense: bool = True,
         base: Any = None,
+        follows: str | bytes | None = None,
         names: Collection[Key] | None = None,
         limits: Limits | None = None,
         threads: int | None = None,
@@ -51,10 +53,8 @@ class Decoder:
         self._expected = None if like is None else Expected(like)
         self._converters = self._expected.converters() if self._expected else {}
         self._limits = limits_or_default(limits, like is not None)
-        self._base = None if base is None else Base(base)
-        if isinstance(names, str) or not isinstance(names, Iterable | None):
-            raise InputError(f"names must be a collection of names, such as [{names!r}]")
-        self._names = None if names is None else dict.fromkeys(names)
+        self._base, self._state = None if base is None else Base(base), state_name(follows)
+        self._names = checked_names(names)
         self._parser: Parser | None = None
         self._current: TensorDecoder | None = None
         self._failure: GradwireError | None = None
@@ -185,12 +185,13 @@ class Decoder:
     def _take_record(self, parser: Parser, complete: dict[Key, Any]) -> None:
         tensor = parser.record(memoryview(self._held), 0, self._due)
         check_digest(self._base, parser.digest)
+        check_state(self._state, parser.state)
         if parser.ended:
             if self._expected:
                 self._expected.check_complete(parser.keys)
             check_present(self._names or (), parser.keys)
         elif tensor and self._names is not None and tensor.key not in self._names:
-            tensor.parsed.clear()
+            tensor.parsed = []
         elif tensor:
             if not self._current:
                 self._current = TensorDecoder(tensor, self._base, self._dense, self._threads)
@@ -199,6 +200,27 @@ class Decoder:
                 return
             convert = self._converters.get(tensor.key, self._convert)
             complete[tensor.key], self._current = self._current.finish(convert), None
+
+
+class Recorder(Decoder):
+    """Checks a message's records as they come, decodes none, and keeps its bytes in `message`."""
+
+    def __init__(self, limits: Limits | None) -> None:
+        super().__init__(names=(), limits=replace(limits_or_default(limits), max_bytes=1 << 64))
+        self.message = bytearray()
+
+    def _take_record(self, parser: Parser, complete: dict[Key, Any]) -> None:
+        if not self.message:
+            self.message += Preamble(parser.version, parser.structure).write()
+        if tensor := parser.record(memoryview(self._held), 0, self._due):
+            tensor.parsed = []
+        self.message += self._held
+
+
+def checked_names(names: Collection[Key] | None) -> dict[Key, None] | None:
+    if isinstance(names, str) or not isinstance(names, Iterable | None):
+        raise InputError(f"names must be a collection of names, such as [{names!r}]")
+    return None if names is None else dict.fromkeys(names)
 
 
 def interrupted() -> InputError:
@@ -213,7 +235,8 @@ def same_options(first: Decoder, second: Decoder) -> bool:
         tensors = like.tensors.items() if like else ()
         kinds = {key: (type(tensor), getattr(tensor, "device", None)) for key, tensor in tensors}
         expected = like and (like.structure, like.forms, kinds)
-        return decoder._convert, decoder._dense, decoder._names, decoder._limits, expected
+        reads = type(decoder), decoder._state, decoder._names, decoder._limits
+        return *reads, decoder._convert, decoder._dense, expected
 
     if first._base and second._base:
         return options(first) == options(second) and first._base.same_as(second._base)

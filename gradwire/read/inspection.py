@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from ..format.base import state_text
 from ..format.coders.stored import Stored
 from ..format.header import KIND_NAMES
 from ..format.parser import Parser, StoredTensor, as_bytes
@@ -13,7 +14,7 @@ from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.metadata import unpack_metadata
 from ..format.wire.records import HEADER_BYTES, HEADER_FIELDS, PREAMBLE_FIELDS, read_preamble
 from ..tensors.dtypes import Buffer
-from ..tensors.structure import STRUCTURES
+from ..tensors.structure import STRUCTURES, Key
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One tensor. `name` is None outside a mapping. Its three counts of bytes add up to `size`."""
+    """One tensor. `name` is None outside a mapping. Its three counts of bytes add up to `size`.
+
+    One that is `tied_to` an earlier name or number has no layers of its own. `checks` is None,
+    "base" or "base and result".
+    """
 
     name: str | None
     shape: tuple[int, ...]
@@ -46,11 +51,14 @@ class TensorInfo:
     header_bytes: int
     index_bytes: int
     value_bytes: int
+    tied_to: Key | None = None
+    checks: str | None = None
 
 
 @dataclass(frozen=True)
 class MessageInfo:
-    """A message. `structure` is "tensor", "list" or "mapping". `base_digest` is in hex."""
+    """A message. `structure` is "tensor", "list" or "mapping". `base_digest` is in hex. `follows`
+    is the state that it names."""
 
     version: int
     structure: str
@@ -58,6 +66,7 @@ class MessageInfo:
     base_digest: str | None
     tensors: tuple[TensorInfo, ...]
     raw_metadata: bytes | None = field(repr=False)
+    follows: str | bytes | None = None
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -67,7 +76,7 @@ class MessageInfo:
 
 def _describe_layer(kind: int, segments: list[Segment]) -> LayerInfo:
     streams = [stream for segment in segments for stream in segment.block.streams()]
-    streams += [s.positions.stream for s in segments if s.positions and s.positions.stream]
+    streams += [stream for s in segments if s.positions for stream in s.positions.streams()]
     ranks = [s.block.rank for s in segments if s.block.rank]
     return LayerInfo(
         kind=KIND_NAMES[kind],
@@ -86,10 +95,9 @@ def _describe_layer(kind: int, segments: list[Segment]) -> LayerInfo:
 
 def _describe(tensor: StoredTensor) -> TensorInfo:
     header = tensor.header
-    by_layer = {layer: list(run) for layer, run in groupby(tensor.segments(), lambda s: s.layer)}
-    layers = tuple(
-        _describe_layer(kind, by_layer.get(n, [])) for n, kind in enumerate(header.kinds)
-    )
+    kinds, segments = (header.kinds, tensor.segments()) if tensor.tied_to is None else ((), ())
+    by_layer = {layer: list(run) for layer, run in groupby(segments, lambda s: s.layer)}
+    layers = tuple(_describe_layer(kind, by_layer.get(n, [])) for n, kind in enumerate(kinds))
     index_bytes = sum(layer.index_bytes for layer in layers)
     value_bytes = sum(layer.value_bytes for layer in layers)
     return TensorInfo(
@@ -104,6 +112,8 @@ def _describe(tensor: StoredTensor) -> TensorInfo:
         header_bytes=tensor.size - index_bytes - value_bytes,
         index_bytes=index_bytes,
         value_bytes=value_bytes,
+        tied_to=tensor.tied_to,
+        checks=("base and result" if header.is_patch else "base") if header.checks else None,
     )
 
 
@@ -113,8 +123,8 @@ def inspect(data: Buffer, *, limits: Limits | None = None) -> MessageInfo:
     parser = Parser(read_preamble(view), limits_or_default(limits), "nothing")
     tensors = tuple(map(_describe, parser.read_all(view)))
     digest = parser.digest.hex() if parser.digest else None
-    name = STRUCTURES[parser.structure]
-    return MessageInfo(parser.version, name, len(view), digest, tensors, parser.metadata)
+    name, follows = STRUCTURES[parser.structure], parser.state and state_text(parser.state)
+    return MessageInfo(parser.version, name, len(view), digest, tensors, parser.metadata, follows)
 
 
 class Field(NamedTuple):

@@ -1,11 +1,12 @@
 """`decode(out=)`: every tensor of `out` gets its values, or none is written.
 
 Most tensors are decoded straight into their memory. Those whose writing could spoil another, or
-could fail, are decoded aside and checked first.
+could fail, are decoded aside and checked first. A difference from the very tensor that it fills is
+staged as its changes, and written last.
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,31 +14,39 @@ import numpy as np
 
 from ..errors import InputError, MismatchError, quoted
 from ..format.base import Base
+from ..format.changes import Changes
 from ..format.parser import StoredTensor, as_bytes
+from ..tensors.device import DeviceElements, is_on_device
 from ..tensors.dtypes import U8, Array, Buffer
 from ..tensors.expected import Expected
 from ..tensors.frameworks import from_torch, is_torch, is_wrapper, local_tensor, to_torch
+from ..tensors.inputs import read_tensor
 from ..tensors.overlap import (
     Extent,
     all_apart,
     extent_of,
     first_overwritten,
+    identity_of,
     overlapping,
     overlaps_itself,
 )
 from ..tensors.structure import Key
 from .batches import build_small
-from .reconstruct import TensorDecoder
+from .edits import Edits, same_changes, write
+from .reconstruct import TensorDecoder, check_values
+from .staging import stage_all
 
 
 class Destinations:
     """The tensors of `out`, each checked to be writable."""
 
-    def __init__(self, out: Any) -> None:
-        self.expected = Expected(out)
+    def __init__(self, out: Any, names: Collection[Key] | None = None) -> None:
+        self.expected = Expected(out, names=names)
         self._tensors = self.expected.tensors
         # The flat memory of those that a decoder can write straight into.
         self._memories: dict[Key, Array] = {}
+        # Those whose elements can be written one by one in some other way.
+        self._strided: dict[Key, Any] = {}
         # Those that only their own class can write.
         self._wrappers: list[Key] = []
         for key, tensor in self._tensors.items():
@@ -64,12 +73,84 @@ class Destinations:
         self, message: memoryview, stored: list[StoredTensor], base: Base | None, threads: int
     ) -> None:
         groups = self._sharing_memory()
+        in_place = [one for one in stored if one.header.based and self._is_base(one.key, base)]
+        if not in_place:
+            return self._fill(message, stored, base, threads, groups, {})
+        changes, aside = stage_all(in_place, base, threads, in_one_go=True), {}
+        mixed = [group for group in groups if not group.keys() <= changes.keys()]
+        for key in [key for group in mixed for key in group if key in changes]:
+            aside[key] = self._changed_copy(key, changes.pop(key))
+        edits = self._edits(changes, [group for group in groups if group not in mixed])
+        others = [one for one in stored if one.key not in changes]
+        for tensor in others:
+            if not tensor.header.based:
+                check_values(tensor)
+        self._fill(message, others, base, threads, mixed, aside)
+        try:
+            edits.write(new=True)
+        except BaseException:
+            # The old values are not all kept, so an interrupt waits for the rest.
+            edits.write(new=True)
+            raise
+
+    def edits_of(self, changes: dict[Key, list[Changes]]) -> Edits:
+        """For changes to each of its tensors."""
+        for key, own in changes.items():
+            if own and self._target(key) is None:
+                kind = type(self._tensors[key]).__name__
+                raise InputError(f"this {kind} cannot be changed element by element").at(key)
+        return self._edits(changes, self._sharing_memory())
+
+    def _edits(self, changes: dict[Key, list[Changes]], groups: list[dict[Key, Extent]]) -> Edits:
+        edits, repeated = Edits(), set[Key]()
+        for group in groups:
+            first, *others = group
+            identity = identity_of(self._tensors[first])
+            if all(
+                identity_of(self._tensors[key]) == identity
+                and same_changes(changes[key], changes[first])
+                for key in others
+            ):
+                repeated.update(others)
+            else:
+                self._check_agreement(group, {k: self._changed_copy(k, changes[k]) for k in group})
+        for key, own in changes.items():
+            if key not in repeated:
+                edits.add(key, self._tensors[key], self._target(key), own)
+        return edits
+
+    def _target(self, key: Key) -> Any:
+        tensor = self._tensors[key]
+        if is_on_device(tensor):
+            return DeviceElements(tensor)
+        return self._memories[key] if key in self._memories else self._strided.get(key)
+
+    def _is_base(self, key: Key, base: Base | None) -> bool:
+        same = base is not None and base.holds(key, self._tensors[key])
+        return same and self._target(key) is not None
+
+    def _changed_copy(self, key: Key, changes: list[Changes]) -> Array:
+        source = read_tensor(key, self._tensors[key])
+        values = source.values.copy()
+        for one in changes:
+            write(values, one)
+        return values.reshape(source.shape)
+
+    def _fill(
+        self,
+        message: memoryview,
+        stored: list[StoredTensor],
+        base: Base | None,
+        threads: int,
+        groups: list[dict[Key, Extent]],
+        aside: dict[Key, Array],
+    ) -> None:
         first = {*self._wrappers, *(key for group in groups for key in group)}
         # `out` may hold the base, under any name, so differences are built before any write.
-        aside = {
+        aside |= {
             tensor.key: TensorDecoder(tensor, base, True, threads).finish()
             for tensor in stored
-            if tensor.header.based or tensor.key in first
+            if (tensor.header.based or tensor.key in first) and tensor.key not in aside
         }
         for group in groups:
             self._check_agreement(group, aside)
@@ -111,6 +192,8 @@ class Destinations:
             _check_distinct_elements(array)
         elif flags.aligned and array.dtype.isnative:
             self._memories[key] = array.ravel()
+            return
+        self._strided[key] = array.flat
 
     def _as_array(self, key: Key, tensor: Any) -> Array | None:
         """A plain array over the tensor's memory, if writing to that is all it takes."""

@@ -1,19 +1,17 @@
-"""`Reader` and `load`: messages from paths, files, pipes and sockets, a tensor at a time."""
+"""`Reader`: messages from paths, files, pipes and sockets, a tensor at a time."""
 
 import io
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
-from weakref import WeakKeyDictionary
 
-from ..errors import DecodeError, GradwireError, InputError
+from ..errors import GradwireError, InputError
 from ..format.wire.limits import Limits
-from ..format.wire.refusals import refuse
 from ..tensors.structure import STRUCTURES, Key, pack
-from .decoder import Decoder, interrupted, same_options
+from .decoder import Decoder, interrupted
 
 T = TypeVar("T")
 
@@ -41,6 +39,7 @@ class Reader(Iterator[tuple[Key, Any]], AbstractContextManager["Reader"]):
         like: Any = None,
         dense: bool = True,
         base: Any = None,
+        follows: str | bytes | None = None,
         names: Collection[Key] | None = None,
         limits: Limits | None = None,
         threads: int | None = None,
@@ -50,6 +49,7 @@ class Reader(Iterator[tuple[Key, Any]], AbstractContextManager["Reader"]):
             like=like,
             dense=dense,
             base=base,
+            follows=follows,
             names=names,
             limits=limits,
             threads=threads,
@@ -181,73 +181,3 @@ class Reader(Iterator[tuple[Key, Any]], AbstractContextManager["Reader"]):
             self._stopped = True
             # Raises the earlier refusal again, or else says that the message is cut short.
             self._decoder.close()
-
-
-# For each stream that a `load` left in mid-message: its reader, and where the stream then stood.
-_unfinished: WeakKeyDictionary[Any, tuple[Reader, int | None]] = WeakKeyDictionary()
-
-
-def _position(stream: Any) -> int | None:
-    with suppress(AttributeError, OSError, ValueError):
-        return int(stream.tell())
-    return None
-
-
-def _read_resuming(stream: Any, reader: Reader) -> Any:
-    """What `reader` reads, or the rest of a message that an earlier `load` had begun."""
-    if _unfinished and isinstance(stream, Hashable) and stream in _unfinished:
-        earlier, position = _unfinished[stream]
-        # A caller who has moved the stream is starting again.
-        if position == _position(stream):
-            if not same_options(earlier._decoder, reader._decoder):
-                why = "an earlier load() stopped in mid-message"
-                raise InputError(f"{why}: give it the same options")
-            earlier._read, reader = reader._read, earlier
-        del _unfinished[stream]
-    try:
-        return reader.read()
-    except (DecodeError, ConnectionError):
-        raise
-    except BaseException as error:
-        used_up = isinstance(error, InputError) and reader._decoder.done
-        if reader._in_transit or (reader._started and not used_up):
-            # The reader must not keep its stream alive. A few streams take no weak reference.
-            reader._read = None
-            with suppress(TypeError):
-                _unfinished[stream] = reader, _position(stream)
-        raise
-
-
-def load(
-    source: Any,
-    *,
-    names: Collection[Key] | None = None,
-    framework: str = "numpy",
-    like: Any = None,
-    dense: bool = True,
-    base: Any = None,
-    limits: Limits | None = None,
-    threads: int | None = None,
-) -> Any:
-    """The message in the file at a path, or the next one on a stream. `names` picks tensors.
-
-    A path must hold one message and nothing more. If a stream raises in mid-message, as on a
-    timeout, the next `load` on it goes on from there. The other arguments are those of `decode`.
-    """
-    options: dict[str, Any] = {
-        "framework": framework,
-        "like": like,
-        "dense": dense,
-        "base": base,
-        "names": names,
-        "limits": limits,
-        "threads": threads,
-    }
-    if not isinstance(source, str | os.PathLike):
-        return _read_resuming(source, Reader(source, **options))
-    with open(source, "rb") as file:
-        tensors = Reader(file, **options).read()
-        if file.read(1):
-            why = "bytes follow the end of the message; to read several, pass an open file"
-            raise refuse("trailing", why, file.tell() - 1 if file.seekable() else None)
-        return tensors

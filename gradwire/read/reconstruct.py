@@ -7,6 +7,7 @@ import numpy as np
 from ..errors import DecodeError
 from ..format.base import Base, base_elements
 from ..format.builder import TensorBuilder, build_entries
+from ..format.header import ADD
 from ..format.parser import StoredTensor
 from ..format.segment import LAST
 from ..format.wire.refusals import out_of_memory, refuse
@@ -40,10 +41,13 @@ class TensorDecoder:
             why = f"NumPy has no arrays of rank {len(header.shape)}"
             raise refuse("limit-rank", why).at(tensor.key)
         base_values = base_elements(base, tensor.key, header) if header.based else None
+        if base_values is not None:
+            check_base(tensor, base_values)
         # Fresh pages are zero already, and the system need never touch those that stay so.
         zeroed = header.sparse and memory is None
         try:
-            if base_values is not None and tensor.parsed and not tensor.parsed[-1][0][LAST]:
+            unfinished = tensor.parsed and not tensor.parsed[-1][0][LAST]
+            if base_values is not None and unfinished and ADD in header.kinds:
                 # The caller gets control back before the last segment, and may change the base.
                 base_values = base_values.copy()
             if memory is None:
@@ -53,23 +57,26 @@ class TensorDecoder:
             raise out_of_memory().at(tensor.key, tensor.offset) from None
         self.elements = memory
 
-    def advance(self, last: bool = False) -> None:
+    def advance(self, last: bool = False, has_gaps: bool = False) -> None:
+        """The result of a tensor that `has_gaps`, where segments are lost, cannot be checked."""
         if self._builder:
             try:
                 self._builder.build(self._tensor.segments(), last)
+                if last and (checks := self._tensor.header.checks) and not has_gaps:
+                    checks.check_result(self.elements)
             except (DecodeError, MemoryError) as error:
                 raise located(error, self._tensor) from error.__cause__
-            self._tensor.parsed.clear()
+            self._tensor.parsed = []
 
     def wait(self) -> None:
         """Afterwards no thread is at work on the tensor, so it can be copied."""
         if self._builder:
             self._builder.wait()
 
-    def finish(self, convert: Converter = np.asarray) -> Any:
+    def finish(self, convert: Converter = np.asarray, has_gaps: bool = False) -> Any:
         header = self._tensor.header
         if self._builder:
-            self.advance(last=True)
+            self.advance(True, has_gaps)
             return convert(self.elements.reshape(header.shape))
         try:
             segments = list(self._tensor.segments())
@@ -77,6 +84,29 @@ class TensorDecoder:
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
         return Sparse(convert(positions), convert(values), header.shape)
+
+
+def check_base(tensor: StoredTensor, base: Array) -> None:
+    if checks := tensor.header.checks:
+        try:
+            checks.check_base(base)
+        except DecodeError as error:
+            raise located(error, tensor) from None
+
+
+def check_values(tensor: StoredTensor) -> None:
+    """Decodes the segments read so far, one at a time, and keeps nothing."""
+    header = tensor.header
+    for segment in tensor.segments():
+        try:
+            if segment.positions:
+                segment.positions.array()
+            if header.kinds[segment.layer] == ADD:
+                segment.block.check(header.dtype.working)
+            else:
+                segment.block.elements()
+        except (DecodeError, MemoryError) as error:
+            raise located(error, tensor, segment.offset) from error.__cause__
 
 
 def located(

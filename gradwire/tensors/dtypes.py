@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._kernels import native
+from ..errors import InputError, quoted
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -17,14 +18,18 @@ UNSIGNED: dict[int, np.dtype[Any]] = {1: U8, 2: U16, 4: U32, 8: U64}
 
 
 class DType:
-    """A dtype of the format. Arithmetic is in `working`; a narrow float is smaller than that."""
+    """A dtype of the format, from its `version` on. Arithmetic is in `working`; a narrow float is
+    smaller than that. Those of version 2 are only carried."""
 
-    __slots__ = ("id", "is_float", "is_narrow", "name", "numpy", "size", "working")
+    __slots__ = ("id", "is_float", "is_narrow", "name", "numpy", "size", "version", "working")
     numpy: np.dtype[Any]
 
     def __init__(self, id: int, name: str) -> None:
         self.id, self.name = id, name
-        if name not in _FROM_ML_DTYPES:
+        self.version = 1 if id < len(_NAMES) else 2
+        if name in _ONE_FIELD:
+            self.numpy = np.dtype([(name, _ONE_FIELD[name])])
+        elif name not in _FROM_ML_DTYPES:
             self.numpy = np.dtype(name)
         self.size = _FROM_ML_DTYPES.get(name) or self.numpy.itemsize
         self.is_float = id <= 5
@@ -60,23 +65,48 @@ class _LateDType(DType):
 
 class _ByNumpy(dict[np.dtype[Any], DType]):
     def __missing__(self, kind: np.dtype[Any]) -> DType:
-        found = BY_NAME.get(kind.name)
+        found = BY_NAME.get(kind.names[0] if kind.names else kind.name)
         if not found or found.numpy != kind:
             raise KeyError(kind)
         return self.setdefault(kind, found)
 
 
-_FROM_ML_DTYPES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+# By id: those of version 1, and then those of version 2.
 _NAMES = (
-    *("float64", "float32", "float16", *_FROM_ML_DTYPES, "complex64", "complex128"),
-    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
+    *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    *("complex64", "complex128", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64", "bool"),
 )
+_LATER_NAMES = (
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2", "float4_e2m1fn"),
+    *("float6_e2m3fn", "float6_e3m2fn", "int4", "uint4", "complex32"),
+    *("bits8", "bits16", "bits1x8", "bits2x4", "bits4x2"),
+)
+# No library gives NumPy these, so each is a record with one field, of its own name.
+_ONE_FIELD = dict.fromkeys(("float4_e2m1fn_x2", *_LATER_NAMES[-5:]), U8) | {"bits16": U16}
+# With their sizes.
+_FROM_ML_DTYPES = {
+    name: {"bfloat16": 2, "complex32": 4}.get(name, 1)
+    for name in (*_NAMES[3:6], *_LATER_NAMES)
+    if name not in _ONE_FIELD
+}
 DTYPES = tuple(
-    (_LateDType if n in _FROM_ML_DTYPES else DType)(id, n) for id, n in enumerate(_NAMES)
+    (_LateDType if name in _FROM_ML_DTYPES else DType)(id, name)
+    for id, name in enumerate(_NAMES + _LATER_NAMES)
 )
+DTYPES_OF_VERSION = {1: DTYPES[: len(_NAMES)], 2: DTYPES}
+# The names of those that NumPy itself lacks.
+NOT_IN_NUMPY = {*_ONE_FIELD, *_FROM_ML_DTYPES}
 BY_NUMPY = _ByNumpy()
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BOOL = BY_NAME["bool"]
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype in which gradwire takes and gives the format's dtype of this name."""
+    if not isinstance(name, str) or name not in BY_NAME:
+        raise InputError(f"the dtype {quoted(name)} is not one of {', '.join(BY_NAME)}")
+    return BY_NAME[name].numpy
 
 
 def widen(values: Array) -> Array:

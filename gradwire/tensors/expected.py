@@ -1,6 +1,6 @@
 """`like` and `out`: the tensors that a receiver expects."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,19 @@ from .structure import STRUCTURES, Key, unpack
 class Expected:
     """The structure that a message must have, and in `forms` each tensor's dtype and shape.
 
-    With `partial`, a message may leave any tensors out.
+    With `partial`, a message may leave any tensors out. With `names`, only those are expected.
     """
 
-    def __init__(self, tensors: Any, partial: bool = False) -> None:
+    def __init__(
+        self, tensors: Any, partial: bool = False, names: Collection[Key] | None = None
+    ) -> None:
         self.structure, items = unpack(tensors)
         self.partial = partial
         self.tensors: dict[Key, Any] = dict(items)
+        if names is not None:
+            if missing := [key for key in names if key not in self.tensors]:
+                raise InputError("a tensor is in names, but not in out").at(missing[0])
+            self.tensors = {key: self.tensors[key] for key in names}
         self.forms: dict[Key, tuple[DType, tuple[int, ...]]] = {}
         for key, tensor in self.tensors.items():
             try:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from .dtypes import BY_NAME, BY_NUMPY, Array, DType
+from .dtypes import BY_NAME, BY_NUMPY, NOT_IN_NUMPY, Array, DType
 
 # Turns a decoded array into the kind of tensor that the caller asked for.
 Converter = Callable[[Array], Any]
 
 # NumPy and torch share no name for these, so they cross as integers of the same size.
-_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_CARRIERS = {name: f"int{8 * BY_NAME[name].size}" for name in NOT_IN_NUMPY}
 _known: dict[Any, DType] = {}
 
 
@@ -70,7 +70,7 @@ def from_torch(tensor: Any) -> Array:
         if dtype.name not in _CARRIERS:
             return tensor.numpy(force=True)  # type: ignore[no-any-return]
         carrier = getattr(sys.modules["torch"], _CARRIERS[dtype.name])
-        carried = tensor.detach().resolve_neg().view(carrier).numpy(force=True)
+        carried = tensor.detach().resolve_conj().resolve_neg().view(carrier).numpy(force=True)
         return np.asarray(carried).view(dtype.numpy)
     except (RuntimeError, TypeError, NotImplementedError) as error:
         raise InputError(f"the tensor's values cannot be read: {error}") from None
@@ -102,6 +102,8 @@ def to_torch(array: Array) -> Any:
     name = BY_NUMPY[array.dtype].name
     if name not in _CARRIERS:
         return torch.from_numpy(array)
+    if not hasattr(torch, name):
+        raise InputError(f"torch {torch.__version__} has no dtype {name}: ask for NumPy arrays")
     return torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
 
 

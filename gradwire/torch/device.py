@@ -64,15 +64,18 @@ class DeviceEncoder(Atomic, gw.Encoder):
         *,
         codec: gw.CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
+        base: Any = None,
         version: int | None = None,
     ) -> gw.Pending:
         with self.lock, torch.no_grad():
             self._require_consistent()
             rules, changes = self.rules if codec is None else codec, _Changes()
-            tied: dict[Hashable, _Selected] = {}
+            tied: dict[Hashable, _Selected] | None = {} if base is None else None
             sent = {k: self._select(k, one, rules, changes, tied) for k, one in _items(tensors)}
             packed = _packed(tensors, sent)
-            pending = super().prepare(packed, codec=rules, metadata=metadata, version=version)
+            pending = super().prepare(
+                packed, codec=rules, metadata=metadata, base=base, version=version
+            )
             if any(x is not None for x in changes.residuals.values()):
                 self._subtract(pending.data, packed, changes)
             pending.extra = changes
@@ -129,9 +132,15 @@ class DeviceEncoder(Atomic, gw.Encoder):
             self._on_device, self._on_host = on_device, set(super().residuals)
 
     def _select(
-        self, key: Key, tensor: Any, rules: Any, changes: _Changes, tied: dict[Hashable, _Selected]
+        self,
+        key: Key,
+        tensor: Any,
+        rules: Any,
+        changes: _Changes,
+        tied: dict[Hashable, _Selected] | None,
     ) -> Any:
-        """What the host encodes in place of `tensor`."""
+        """What the host encodes in place of `tensor`. Without `tied`, the host must select, as it
+        does for a difference."""
         residual = self._on_device.get(key)
         dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         usable = dense and tensor.is_floating_point() and tensor.numel() > 0
@@ -148,6 +157,7 @@ class DeviceEncoder(Atomic, gw.Encoder):
             return tensor
         codec = gw.codec_for(rules, str(key), tuple(tensor.shape), numpy_dtype(tensor.dtype))
         selects = not codec.transform and getattr(codec.selector, "name", None) == "topk"
+        selects = selects and tied is not None
         if not selects and self.error_feedback and not (codec.is_exact and residual is None):
             changes.hosted.add(key)
         # The host refuses or keeps non-finite values, as `nonfinite` says.
@@ -158,7 +168,7 @@ class DeviceEncoder(Atomic, gw.Encoder):
             x = _saturated(x.add_(residual.to(x.device) * self.decay), x.dtype)
         if self.error_feedback:
             changes.residuals[key] = x if selects else None
-        if not selects:
+        if not selects or tied is None:
             return _saturated(x, tensor.dtype)
         # Tied weights get the same survivors, which the host then rounds alike.
         memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

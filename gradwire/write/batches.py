@@ -37,6 +37,8 @@ def planned_in_batches(jobs: Iterable[Job], feedback: Feedback | None) -> Iterat
             and codec.takes_batches
             and source.positions is None
             and job.base is None
+            and not job.is_patch
+            and job.tied_to is None
             and job.context.first_name == job.context.name
         ):
             # A plug-in's stage need not be hashable.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import InputError
 from ..methods.rules import CodecLike, Rules
 from ..tensors.structure import unpack
 from .message import MessageWriter
@@ -17,6 +18,7 @@ def encode(
     seed: int | None = None,
     nonfinite: str = "raise",
     base: Any = None,
+    follows: str | bytes | None = None,
     version: int | None = None,
     threads: int | None = None,
 ) -> bytes:
@@ -25,11 +27,26 @@ def encode(
     `codec` is a codec string or `Codec`, a mapping of globs to those, or a function of name, shape
     and dtype. `seed` fixes every random choice. `nonfinite="keep"` lets NaN and infinity through a
     lossy codec unchanged. With `base`, the message holds differences from tensors that the receiver
-    has too. `version` is the newest format version that the receiver can read.
+    has too. With `follows`, a name for the state that the receiver holds, it has the positions and
+    new values of what changed, and can be read without the base. `version` is the newest format
+    version that the receiver can read.
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    message = MessageWriter(structure, metadata, seed, nonfinite, base, version, threads)
-    out = MemorySink()
-    message.write_all(out.write, items, rules)
-    return out.finish()
+
+    def written(version: int | None) -> bytes:
+        options = metadata, seed, nonfinite, base, version, threads
+        message, out = (
+            MessageWriter(structure, *options, follows=follows, items=items),
+            MemorySink(),
+        )
+        message.write_all(out.write, items, rules)
+        return out.finish()
+
+    try:
+        return written(version)
+    except InputError as error:
+        # A lazy mapping shows only as it is read that format 1 cannot hold it.
+        if error.argument != "version" or version is not None:
+            raise
+    return written(2)

@@ -9,7 +9,9 @@ from ..methods.entries import Entries
 from ..methods.plan import MethodState, Plan
 from ..methods.rules import Rule
 from ..tensors.arrays import Source
+from ..tensors.device import Elements
 from ..tensors.dtypes import Array
+from ..tensors.structure import Key
 
 
 @dataclass(slots=True)
@@ -20,6 +22,15 @@ class Job:
     base: Array | None
     # If it was made ahead of the tensor's turn, together with others.
     plan: Plan | None = None
+
+    # In format 2: whether a later tensor may be tied to it, and the number of the earlier one to
+    # which it is; what that and any checks add to a budget's bytes; and whether it is a patch.
+    shared: bool = False
+    tied_to: int | None = None
+    extra_bytes: int = 0
+    is_patch: bool = False
+    # A patch's tensor and base, if they stay on a device. `source` then has no values.
+    on_device: tuple[Elements, Elements] | None = None
 
     # An `Encoder` fills in the rest, for floats. These two go to the method.
     with_residual: Entries | None = None
@@ -36,6 +47,8 @@ class Feedback(Protocol):
 
     # Whether residuals are kept, or only errors measured.
     keeps_residuals: bool
+
+    def has_residual(self, name: Key) -> bool: ...
 
     def add(self, jobs: list[Job]) -> None:
         """Adds each one's residual."""

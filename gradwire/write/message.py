@@ -1,30 +1,36 @@
 """One message being written: what `encode`, `Writer` and `Encoder` have in common."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from numbers import Integral
 from typing import Any
 
-from .._kernels import ieee
-from ..errors import GradwireError, InputError
-from ..format.base import Base
-from ..format.framing import hold_tensor, segment_record, start_message, tensor_record
+from .._kernels import NOTHING, ieee
+from ..errors import CodecError, GradwireError
+from ..format.base import Base, state_name
+from ..format.checks import LARGEST_ORDER, Checks, checks_of, part_size
+from ..format.framing import hold_tensor, segment_record, start_message, stored_size, tensor_record
+from ..format.header import Header
 from ..format.segment import EncodedSegment, Segment
 from ..format.wire.fields import varint
 from ..format.wire.metadata import pack_metadata
-from ..format.wire.records import HEADER_BYTES, Preamble, Unlinked, version_to_write
+from ..format.wire.records import HEADER_BYTES, Preamble, Unlinked
 from ..methods.context import Context
+from ..methods.patch import plan_replacements
 from ..methods.plan import Plan, SegmentPlan
 from ..methods.rules import Rules
 from ..methods.segments import encode_segment
+from ..tensors.arrays import Source
+from ..tensors.device import DeviceElements, Elements, is_on_device
 from ..tensors.dtypes import Buffer
+from ..tensors.frameworks import dtype_of
 from ..tensors.inputs import read_tensor
 from ..tensors.structure import MAPPING, Key, name_bytes
 from ..threads import run_in_order, thread_count
 from .batches import planned_in_batches
 from .job import Feedback, Job
+from .options import checked_seed, keeps_nonfinite, needs_version_2, version_for
+from .patches import planned_as_patches
 from .planning import plan_alone, plan_together, read_all
 from .ties import Ties
 
@@ -32,27 +38,9 @@ from .ties import Ties
 Record = tuple[Unlinked, Segment | bytes | None]
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def checked_seed(seed: int | None) -> int:
-    if seed is None:
-        return int.from_bytes(os.urandom(8), "little") >> 1
-    if not _is_integer(seed):
-        raise InputError(f"seed must be an integer or None, not {seed!r}")
-    return int(seed)
-
-
-def keeps_nonfinite(nonfinite: str) -> bool:
-    if nonfinite not in ("raise", "keep"):
-        raise InputError(f"nonfinite must be 'raise' or 'keep', not {nonfinite!r}")
-    return nonfinite == "keep"
-
-
 class MessageWriter:
-    """A message being written. It checks its arguments at once, but writes nothing until
-    `start`."""
+    """A message being written. It checks its arguments at once, but writes nothing until `start`.
+    The `items` that it will hold, if they are known, decide its version where none is asked for."""
 
     def __init__(
         self,
@@ -64,26 +52,36 @@ class MessageWriter:
         version: int | None,
         threads: int | None,
         step: int = 0,
+        follows: str | bytes | None = None,
+        items: Iterable[tuple[Key, Any]] = (),
     ) -> None:
-        if version is not None and not (_is_integer(version) and version >= 1):
-            raise InputError(f"version must be a format version, from 1 up, not {version!r}")
+        self._state = state_name(follows)
+        self._version = version_for(version, items, self._state is not None)
         self._structure, self._seed = structure, b"%x %x " % (checked_seed(seed), step)
-        self._preamble = Preamble(version_to_write(version), structure)
         self._keep_nonfinite, self._threads = keeps_nonfinite(nonfinite), thread_count(threads)
         self._metadata = None if metadata is None else pack_metadata(metadata)
         self._base = None if base is None else Base(base)
-        self._digest = self._base.digest if self._base else None
+        self._digest = self._base.digest if self._base and self._version == 1 else None
+        if self._base and self._base.version > self._version:
+            if version is not None:
+                raise needs_version_2("a dtype of the base")
+            self._version, self._digest = self._base.version, None
+        self._preamble = Preamble(self._version, structure)
+        # By number: the plan of each shared tensor, whose segments an `Encoder` needs for its ties.
+        self._shared: dict[int, Plan] = {}
         self.count = 0
 
     def start(self, write: Callable[[Buffer], Any]) -> None:
-        self._chain = start_message(write, self._preamble, self._metadata, self._digest)
+        self._chain = start_message(
+            write, self._preamble, self._metadata, self._digest, self._state
+        )
 
     def plans(
         self, items: Iterable[tuple[Key, Any]], rules: Rules, feedback: Feedback | None = None
     ) -> Iterator[tuple[Job, Plan]]:
         """Tensors are read a few at a time, and a lazy mapping's one at a time, unless a budget
         needs to see them together."""
-        ties = Ties(items, self._base)
+        ties = Ties(items, self._base, self._version > 1 and self._structure == MAPPING)
         jobs: Iterable[Job] = self._jobs(items, rules, ties, feedback)
         if rules.may_span:
             jobs = read_all(jobs) if ties.lazy else list(jobs)
@@ -94,22 +92,57 @@ class MessageWriter:
         # A lazy mapping may give the next tensor in this one's memory.
         if not ties.lazy and not (rules.only and not rules.only.codec.takes_batches):
             jobs = planned_in_batches(jobs, feedback)
+        if self._base and self._version > 1 and not (ties.lazy or feedback):
+            jobs = planned_as_patches(jobs, self._state is not None, self._threads)
         for job in jobs:
             try:
                 if feedback and not (job.plan or job.x):
                     feedback.add([job])
-                plan, job.plan = job.plan or plan_alone(job), None
+                plan, job.plan = job.plan or self._plan(job), None
+                if self._version > 1:
+                    plan = self._extended(job, plan, feedback is not None)
             except GradwireError as error:
                 raise error.at(job.context.name) from error.__cause__
             yield job, plan
 
-    def write(self, context: Context, plan: Plan) -> Sequence[Segment | bytes]:
+    def _plan(self, job: Job) -> Plan:
+        if job.tied_to is not None:
+            first = self._shared[job.tied_to]
+            return Plan(first.header, first.segments)
+        if job.is_patch:
+            (planned,) = planned_as_patches([job], self._state is not None, self._threads)
+            assert planned.plan
+            return planned.plan
+        if self._state and job.source.positions is not None:
+            return plan_replacements(job.context, job.source)
+        return plan_alone(job)
+
+    def _extended(self, job: Job, plan: Plan, keep: bool) -> Plan:
+        """With what format 2 adds to its header: the checks of its base, and that it is shared."""
+        if job.tied_to is not None or not (job.shared or job.base is not None):
+            return plan
+        checks, segments = plan.header.checks, plan.segments
+        if job.base is not None and not checks:
+            checks = Checks(LARGEST_ORDER, checks_of(job.base, part_size(LARGEST_ORDER)))
+        header = plan.header.extended(checks, job.shared)
+        if job.shared:
+            # Segments may be views of values that an Encoder overwrites before the tie comes.
+            if keep := keep and job.context.needs_reconstruction:
+                segments = [_as_bytes(one, job.context) for one in segments]
+            self._shared[job.context.number] = Plan(header, segments if keep else ())
+        return Plan(header, segments, plan.state, plan.remainder)
+
+    def write(self, job: Job, plan: Plan) -> Sequence[Segment | bytes]:
         """Writes one tensor, perhaps only with the next. Gives its segments if they are needed."""
+        context, header = job.context, plan.header
         segments: Any = plan.segments
         for segment in segments:
             if type(segment) is not bytes:
                 return self.add(self.records(context, plan), context.needs_reconstruction)
-        hold_tensor(self._chain, plan.header, context.number, _name(context), segments)
+        if job.tied_to is None:
+            hold_tensor(self._chain, header, context.number, _name(context), segments)
+        else:
+            hold_tensor(self._chain, _tie(context, job.tied_to), context.number, _name(context), ())
         self.count += 1
         return list(segments)
 
@@ -145,7 +178,7 @@ class MessageWriter:
     ) -> int:
         self.start(write)
         for job, plan in self.plans(items, rules):
-            self.write(job.context, plan)
+            self.write(job, plan)
         rules.warn_unused()
         return self.end()
 
@@ -153,34 +186,81 @@ class MessageWriter:
         self, items: Iterable[tuple[Key, Any]], rules: Rules, ties: Ties, feedback: Feedback | None
     ) -> Iterator[Job]:
         named, keeps = self._structure == MAPPING, bool(feedback and feedback.keeps_residuals)
+        exact = rules.only is not None and rules.only.codec.is_exact
+        on_devices = exact and self._base is not None and self._version > 1 and not feedback
         for number, (key, tensor) in enumerate(items, self.count):
             if named:
                 # A subclass of str would get other random draws, and make a saved state unloadable.
                 key = name_bytes(key).decode()
-            source = read_tensor(key, tensor)
+            pair = self._on_device(key, tensor) if on_devices else None
+            source = _described(tensor) if pair else read_tensor(key, tensor)
             dtype, shape = source.dtype, source.shape
+            if dtype.version > self._version:
+                raise needs_version_2(f"the dtype {dtype.name}").at(key)
             rule = rules.only or rules.find(key, shape, dtype.numpy)
             codec = rule.codec
-            base = self._base.find(key, dtype, shape) if self._base else None
+            base = self._base.find(key, dtype, shape) if self._base and not pair else None
             lossy = dtype.is_float and not codec.is_exact
+            if lossy and self._state:
+                raise CodecError(f"follows= sends exact values, which {codec} does not").at(key)
+            if feedback and base is not None:
+                source = Source(dtype, shape, source.dense())
             # A list has no names, and `[x] * n` is a way to draw n times.
-            first_name = (
-                ties.first_name(key, tensor, source, base, codec) if named and lossy else key
-            )
+            first_name = ties.first_name(key, tensor, source, codec) if named and lossy else key
             fields = (
                 key, first_name, number, dtype, shape, source.size, codec.index, codec.coder,
                 self._keep_nonfinite, self._threads, self._seed, count(1),
                 lossy and keeps, lossy and feedback is not None,
             )  # fmt: skip
             job = Job(rule, tuple.__new__(Context, fields), source, base)
+            if self._version > 1:
+                job.on_device = pair
+                # An exact step sends each name's own residual.
+                if lossy or not (feedback and feedback.has_residual(key)):
+                    ties.mark(job, tensor)
+                job.is_patch = bool(self._base) and not lossy and job.tied_to is None
+                job.extra_bytes = _extra_bytes(job)
             if feedback and ties.lazy:
                 feedback.add([job])
             yield job
 
+    def _on_device(self, key: Key, tensor: Any) -> tuple[Elements, Elements] | None:
+        """A tensor and its base, if they can be compared where they are."""
+        if not self._base or not is_on_device(tensor):
+            return None
+        base = self._base.find_on_device(key, dtype_of(tensor), tuple(tensor.shape))
+        return (DeviceElements(tensor), base) if base and base.device == tensor.device else None
+
     def _framing(self, tensors: int) -> int:
         """The bytes that belong to no tensor, but for the end record's offset."""
-        empty = start_message(len, self._preamble, self._metadata, self._digest)
+        empty = start_message(len, self._preamble, self._metadata, self._digest, self._state)
         return empty.offset + HEADER_BYTES + len(varint(self.count + tensors))
+
+
+def _described(tensor: Any) -> Source:
+    """With no values, which stay on their device."""
+    source = Source(dtype_of(tensor), tuple(tensor.shape), NOTHING)
+    source.size = tensor.numel()
+    return source
+
+
+def _tie(context: Context, earlier: int) -> Header:
+    return Header(context.dtype, context.shape, (), tied_to=earlier)
+
+
+def _extra_bytes(job: Job) -> int:
+    context = job.context
+    if job.tied_to is not None:
+        return stored_size(_tie(context, job.tied_to), context.number, context.name, ())
+    if job.base is None:
+        return int(job.shared)
+    return 1 + 4 * -(-context.size // part_size(LARGEST_ORDER))
+
+
+def _as_bytes(segment: SegmentPlan | EncodedSegment | bytes, context: Context) -> bytes:
+    return (
+        segment if isinstance(segment, bytes) else b"".join(encode_segment(segment, context).parts)
+    )
 
 
 def _record(context: Context, plan: Plan, place: int) -> Record:

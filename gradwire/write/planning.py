@@ -1,5 +1,6 @@
 """From a message's tensors to their plans: alone, or together where a budget spans them."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ..errors import GradwireError, InputError
@@ -28,10 +29,16 @@ def plan_alone(job: Job) -> Plan:
 def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> None:
     """Gives plans to tensors that are under budgets. `only` is the rule if there is just one.
 
-    A budget codes a tied array once, and pays for it under each of its names.
+    A budget codes a tied array once. In format 1 it pays for it under each of its names.
     """
     # Even a message with no tensors is held to its budget.
     groups: dict[Rule, dict[Key, Prepared]] = {only: {}} if only else {}
+    extra_bytes = Counter[Rule]()
+    for job in jobs:
+        if job.extra_bytes:
+            extra_bytes[job.rule] += job.extra_bytes
+            groups.setdefault(job.rule, {})
+    jobs = [job for job in jobs if job.tied_to is None]
     tied = {job.context.first_name for job in jobs if job.context.first_name != job.context.name}
     rule: Rule | None = None
     for job in jobs:
@@ -54,7 +61,7 @@ def plan_together(jobs: list[Job], only: Rule | None, framing: int) -> None:
     for rule, group in groups.items():
         method = rule.codec.quantizer
         assert isinstance(method, Layered)
-        plans = method.plan(list(group.values()), framing)
+        plans = method.plan(list(group.values()), framing + extra_bytes[rule])
         for (name, prepared), plan in zip(group.items(), plans, strict=True):
             planned[prepared.context.number] = plan
             if name in tied:

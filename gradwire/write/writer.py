@@ -43,6 +43,7 @@ class Writer:
         seed: int | None = None,
         nonfinite: str = "raise",
         base: Any = None,
+        follows: str | bytes | None = None,
         version: int | None = None,
         threads: int | None = None,
     ) -> None:
@@ -51,7 +52,7 @@ class Writer:
         self._structure = STRUCTURES.index(structure)
         self._rules = Rules(codec, _refuse_total_bytes)
         self._message = MessageWriter(
-            self._structure, metadata, seed, nonfinite, base, version, threads
+            self._structure, metadata, seed, nonfinite, base, version, threads, follows=follows
         )
         self._names: set[Key] = set()
         self._sink = Sink(target)
@@ -162,6 +163,7 @@ def save(
     seed: int | None = None,
     nonfinite: str = "raise",
     base: Any = None,
+    follows: str | bytes | None = None,
     version: int | None = None,
     threads: int | None = None,
 ) -> int:
@@ -171,7 +173,9 @@ def save(
     """
     structure, items = unpack(tensors)
     rules = Rules(codec)
-    message = MessageWriter(structure, metadata, seed, nonfinite, base, version, threads)
+    message = MessageWriter(
+        structure, metadata, seed, nonfinite, base, version, threads, follows=follows, items=items
+    )
     sink = Sink(target)
     try:
         size = message.write_all(sink.write, items, rules)

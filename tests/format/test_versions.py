@@ -1,4 +1,4 @@
-"""A message's version reaches every writer and reader. A second one is patched in to show it."""
+"""A message's version reaches every writer and reader."""
 
 import io
 
@@ -12,11 +12,6 @@ from fuzz.forge import records as forged
 from gradwire.format.wire import records
 
 TENSORS = {name: np.arange(4, dtype=np.float32) + n for n, name in enumerate("abc")}
-
-
-@pytest.fixture(autouse=True)
-def two_versions(monkeypatch):
-    monkeypatch.setattr(records, "NEWEST_VERSION", 2)
 
 
 def saved(version):

@@ -10,6 +10,7 @@ bool gw_has_arm_crc;
 uint32_t gw_crc_slices[8][256];
 uint32_t gw_crc_skip[4][256];
 uint64_t gw_crc_fold[2][2];
+uint32_t gw_check_weights[GW_CHECK_BLOCK];
 uint8_t gw_set_bits[256][8];
 uint8_t gw_bit_ranks[256][8];
 uint8_t gw_words_to_top[256][16];
@@ -83,6 +84,8 @@ void gw_fill_tables(void) {
     if (gw_log2[2] != 0) return;
     fill_crc();
     fill_masks();
+    for (uint64_t j = 0; j < GW_CHECK_BLOCK; j++)
+        gw_check_weights[j] = (uint32_t)(gw_mix(j) >> 32) | 1;
     for (uint64_t n = 1; n <= 4096; n++) gw_inverses[n] = UINT64_MAX / n;
     fill_log2();
 }

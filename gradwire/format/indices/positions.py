@@ -42,6 +42,9 @@ class Positions:
         """As int64. Decoded afresh each time, so that a parsed message stays small."""
         return self._decode() if self.known is None else self.known
 
+    def streams(self) -> list[Stored]:
+        return [self.stream] if self.stream else []
+
     def _decode(self) -> Array:
         raise NotImplementedError
 

@@ -5,9 +5,17 @@ from .block import Block
 from .grid import GridBlock
 from .lowrank import LowRankBlock
 from .raw import RawBlock
+from .steps import StepsBlock
 from .table import TableBlock
 
 __all__ = ["BLOCKS", "AffineBlock", "Block", "GridBlock", "LowRankBlock", "RawBlock", "TableBlock"]
 
 # By id.
-BLOCKS: tuple[type[Block], ...] = (RawBlock, AffineBlock, TableBlock, GridBlock, LowRankBlock)
+BLOCKS: tuple[type[Block], ...] = (
+    RawBlock,
+    AffineBlock,
+    TableBlock,
+    GridBlock,
+    LowRankBlock,
+    StepsBlock,
+)

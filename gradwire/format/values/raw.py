@@ -7,7 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from ..._kernels import NOTHING, native
-from ...tensors.dtypes import BOOL, BY_NUMPY, DTYPES, U8, Array, Buffer, DType, widen
+from ...tensors.dtypes import (
+    BOOL,
+    BY_NUMPY,
+    DTYPES,
+    DTYPES_OF_VERSION,
+    U8,
+    Array,
+    Buffer,
+    DType,
+    widen,
+)
 from ..coders.stored import Symbols, symbols_of
 from ..coders.streams import load_stream, parse_stream, write_stream, write_streams
 from ..wire.fields import Cursor, Fields, load_bytes
@@ -37,7 +47,7 @@ class RawBlock(Block):
     def parse(cls, cursor: Cursor, count: int, real_size: int) -> Fields:
         form = cursor.u8("raw form")
         id = form & ~_PLANES
-        if id >= len(DTYPES):
+        if id >= len(DTYPES_OF_VERSION[cursor.version]):
             raise cursor.unassigned("dtype", "dtype", id)
         size = DTYPES[id].size
         fields: Fields = id, size, form & _PLANES

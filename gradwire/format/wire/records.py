@@ -15,11 +15,11 @@ from .refusals import refuse
 
 MAGIC = b"\x89GWF"
 # Every version from the first to this one can be read and written.
-NEWEST_VERSION = 1
+NEWEST_VERSION = 2
 PREAMBLE_FIELDS = {"magic": 4, "version": 1, "structure": 1}
 PREAMBLE_BYTES = sum(PREAMBLE_FIELDS.values())
 
-TENSOR, SEGMENT, END, BASE = 1, 2, 3, 4
+TENSOR, SEGMENT, END, BASE, STATE = 1, 2, 3, 4, 5
 METADATA = FIRST_OPTIONAL = 128
 
 HEADER_FIELDS = {"record link": 4, "record checksum": 4, "record length": 3, "record kind": 1}
@@ -30,7 +30,7 @@ CHECKED_FROM = 8
 # What lies there: the length and kind as one integer.
 LENGTH_AND_KIND = struct.Struct("<I")
 MAX_LENGTH = (1 << 24) - 1
-DIGEST_BYTES = 32
+DIGEST_BYTES, MAX_STATE_BYTES = 32, 255
 
 # Below this, joining a body costs less than a call for each of its parts.
 _JOIN_BELOW = 1 << 14

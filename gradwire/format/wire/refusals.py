@@ -18,8 +18,7 @@ _UNSUPPORTED = (
 _CLASSES: dict[str, type[DecodeError]] = {
     "truncated": TruncatedError,
     "shape-size": LimitError,
-    "base-digest": MismatchError,
-    "base-tensor": MismatchError,
+    **dict.fromkeys(("base-digest", "base-tensor", "base-check", "state"), MismatchError),
     **dict.fromkeys(_UNSUPPORTED, UnsupportedError),
 }
 

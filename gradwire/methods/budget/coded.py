@@ -140,7 +140,7 @@ def compared(part: Part, coded: Coded) -> tuple[Array, Array]:
     prepared, start = part.prepared, part.start
     wanted, found = widen(part.values), decoded(part, coded)
     if prepared.base is not None:
-        wanted = widen(prepared.source.dense()[start : start + part.size])
+        wanted = widen(prepared.wanted[start : start + part.size])
     if (patched := prepared.patched) is not None:
         wanted, found = wanted.copy(), found.copy()
         own = patched[(patched >= start) & (patched < start + part.size)] - start

@@ -22,7 +22,7 @@ def _misses(plan: Plan, prepared: Prepared) -> Array:
         read_segment(Cursor(memoryview(data), 0, DEFAULT_LIMITS), header)
         for data in as_bytes(plan.segments, prepared)
     ]
-    wanted = prepared.entries.values if prepared.base is None else prepared.source.dense()
+    wanted = prepared.entries.values if prepared.base is None else prepared.wanted
     if header.sparse:
         places, values = build_entries(header, segments)
         found = np.zeros(wanted.size, values.dtype)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ...errors import CorruptError, DecodeError, LimitError
-from ...format.base import Base, check_digest
+from ...errors import CorruptError, DecodeError, LimitError, MismatchError
+from ...format.base import Base, check_digest, check_state, state_name
 from ...format.coders.registry import searching_once
 from ...format.parser import Parser, StoredTensor, as_bytes
 from ...format.segment import LAYER, START
@@ -34,7 +34,12 @@ _MAX_COUNT = 1 << 62
 
 
 def salvage(
-    data: Buffer, *, base: Any = None, limits: Limits | None = None, framework: str = "numpy"
+    data: Buffer,
+    *,
+    base: Any = None,
+    follows: str | bytes | None = None,
+    limits: Limits | None = None,
+    framework: str = "numpy",
 ) -> Salvaged:
     """What is provably intact in a message with damaged, missing or inserted bytes.
 
@@ -45,7 +50,8 @@ def salvage(
     convert, base = converter_for(framework), None if base is None else Base(base)
     try:
         with searching_once():
-            return _Salvager(as_bytes(data), base, limits_or_default(limits), convert).run()
+            state, limits = state_name(follows), limits_or_default(limits)
+            return _Salvager(as_bytes(data), base, state, limits, convert).run()
     except MemoryError:
         raise out_of_memory() from None
 
@@ -81,10 +87,15 @@ class _Salvager:
     """One pass over the intact records. A tensor is decoded when the next one begins."""
 
     def __init__(
-        self, data: memoryview, base: Base | None, limits: Limits, convert: Converter
+        self,
+        data: memoryview,
+        base: Base | None,
+        state: bytes | None,
+        limits: Limits,
+        convert: Converter,
     ) -> None:
         self._data, self._base, self._limits, self._convert = data, base, limits, convert
-        resync = Resync(data)
+        self._state, resync = state, Resync(data)
         self._records = resync.records
         # A later version only adds to the earlier ones, so the newest reads a message of any.
         self._version = resync.preamble.version if resync.preamble else records.NEWEST_VERSION
@@ -198,6 +209,8 @@ class _Salvager:
         numbers = range(self._number, self._number + 1)
         self._lost.append(LostTensors(numbers, name, str(cause), error))
         self._parser.skip_to(self._number + 1)
+        if not isinstance(cause, MismatchError):
+            self._parser.shared.pop(self._number, None)
         self._tensor = None
 
     def _lose_until(self, number: int) -> None:
@@ -218,13 +231,16 @@ class _Salvager:
             if not self._gap:
                 raise refuse("record-order", "a tensor has no last segment", tensor.offset)
             self._losses.append((tensor.place, (len(header.kinds) - 1, header.size)))
+        if self._losses:
+            self._parser.shared.pop(self._number, None)
         ranges = proven_ranges(header, self._losses)
         if self._losses and not ranges:
             raise CorruptError("every value may depend on a segment that is lost")
         if header.based:
-            self._check_base()
-        self._parser.count_bytes(tensor.key, header.size * header.dtype.size)
-        values = TensorDecoder(tensor, self._base, True, self._threads).finish()
+            self._check_base(bool(header.checks))
+        self._parser.count_bytes(tensor.key, header.size * header.dtype.size + tensor.repeated)
+        decoder = TensorDecoder(tensor, self._base, True, self._threads)
+        values = decoder.finish(has_gaps=bool(self._losses))
         if sum(map(len, ranges)) == header.size:
             self._intact[tensor.key] = self._convert(values)
             return
@@ -233,10 +249,16 @@ class _Salvager:
             flat[at : proven.start], at = 0, proven.stop
         self._partial[tensor.key] = PartialTensor(self._convert(values), ranges)
 
-    def _check_base(self) -> None:
+    def _check_base(self, has_checks: bool) -> None:
+        check_state(self._state, self._parser.state)
+        if not self._parser.digest and (has_checks or self._parser.state):
+            return
         digest = self._parser.digest or self._digest_from_remains
         if not digest:
-            raise refuse("base-record", "the base record is lost, so no base can be proven right")
+            raise refuse(
+                "base-record",
+                "the record that names the base is lost, so no base can be proven right",
+            )
         check_digest(self._base, digest)
 
     @cached_property

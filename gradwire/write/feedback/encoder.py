@@ -18,7 +18,8 @@ from ...methods.schedules import is_schedule
 from ...tensors.sparse import Sparse
 from ...tensors.structure import Key, unpack
 from ...threads import thread_count
-from ..message import MessageWriter, checked_seed, keeps_nonfinite
+from ..message import MessageWriter
+from ..options import checked_seed, keeps_nonfinite
 from ..sinks import MemorySink
 from .residual import Residual
 from .state import EncoderState, Stats, Totals, new_epoch
@@ -130,11 +131,12 @@ class Encoder:
         *,
         codec: CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
+        base: Any = None,
         version: int | None = None,
     ) -> bytes:
         """The next message: `prepare`, then `commit`. If it fails, the encoder is as it was."""
-        # A subclass's `prepare` need not know of `codec`.
-        options: dict[str, Any] = {} if codec is None else {"codec": codec}
+        # A subclass's `prepare` need not know of these.
+        options = {name: one for name, one in (("codec", codec), ("base", base)) if one is not None}
         with self.lock:
             pending = self.prepare(tensors, metadata=metadata, version=version, **options)
             self.commit(pending)
@@ -147,11 +149,13 @@ class Encoder:
         *,
         codec: CodecLike | None = None,
         metadata: Mapping[str, Any] | None = None,
+        base: Any = None,
         version: int | None = None,
     ) -> Pending:
         """A message for the current step, without changing the encoder.
 
-        `codec` is anything `encode` takes, and replaces the encoder's for this message.
+        `codec` is anything `encode` takes, and replaces the encoder's for this message. With
+        `base`, the message holds the difference from it of the tensors plus their residuals.
         """
         with self.lock:
             state = self._state
@@ -162,10 +166,11 @@ class Encoder:
                 metadata,
                 state.seed,
                 self.nonfinite,
-                None,
+                base,
                 version,
                 self.threads,
                 state.step,
+                items=items,
             )
             pending = self._write(message, state, items, rules)
             if self._state.epoch != state.epoch:
@@ -181,7 +186,7 @@ class Encoder:
         out, step = MemorySink(), Step(state, self.error_feedback, self.decay)
         message.start(out.write)
         for job, plan in message.plans(items, rules, step):
-            step.settle(job, plan, message.write(job.context, plan))
+            step.settle(job, plan, message.write(job, plan))
         totals = step.totals(message.end())
         globs = {glob: glob in rules.used for glob in rules.globs}
         return Pending(

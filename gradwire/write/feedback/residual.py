@@ -170,13 +170,14 @@ def subtract_sent(x: Entries, job: Job, header: Header, sent: Sequence[Segment |
         return max(energy - lost, 0.0) + left
     # Low-rank layers come off one after the other, which spares building their sum in memory.
     # That gives what the decoder will, unless it narrows or saturates the sum.
-    if segments and segments[0].block.is_factored and not header.dtype.is_narrow:
+    is_sum = not header.dtype.is_narrow and not header.based
+    if is_sum and segments and segments[0].block.is_factored:
         negated = [replace(one, block=block) for one in segments if (block := one.block.negated())]
         if len(negated) == len(segments) and energy < _UNSATURATED:
             out = x.values if context.feedback else x.values.copy()
             builder = TensorBuilder(header, out, threads=context.threads, onto=True)
             return native.energy(builder.build(negated))
-    decoded = build_dense(header, segments, threads=context.threads)
+    decoded = build_dense(header, segments, job.base, context.threads)
     decoded = widen(decoded if x.positions is None else decoded[x.positions])
     out = x.values if context.feedback else decoded
     left = native.blend(decoded, -1.0, x.values, out)

@@ -35,6 +35,9 @@ class Step:
         self.finite = True
         self._bytes_in, self._squared_input, self._squared_error = 0, 0.0, 0.0
 
+    def has_residual(self, name: Key) -> bool:
+        return name in self._old
+
     def add(self, jobs: list[Job]) -> None:
         sums: list[Sum] = []
         adding: list[Job] = []
@@ -148,13 +151,16 @@ class Step:
         if not math.isfinite(job.energy) and not np.isfinite(x.values).all():
             self.finite &= not (context.needs_reconstruction or context.feedback)
             return
-        # A tied name's remainder is of the first name's values.
-        if plan.remainder and context.first_name == context.name:
+        energy = job.energy
+        if job.base is not None:
+            energy = native.blend(widen(job.base), -1.0, x.values, np.empty_like(x.values))
+        # A tied name's remainder is of the first name's values, and a difference's is not rounded.
+        if plan.remainder and context.first_name == context.name and job.base is None:
             values, left = plan.remainder
             x = Entries(values, x.positions)
         elif left is None:
             left = subtract_sent(x, job, plan.header, segments)
-        self._squared_input += job.energy
+        self._squared_input += energy if math.isfinite(energy) else job.energy
         self._squared_error += left
         if context.feedback:
             self.residuals[context.name] = Residual.of(x, job.source)
