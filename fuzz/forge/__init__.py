@@ -8,7 +8,19 @@ as readily as valid ones. A field that follows from the others is worked out unl
     data = records.message([(ids.TENSOR, body)])
 """
 
-from . import blocks, fields, ids, rans, records, streams, tensors
+from . import blocks, checks, exponent, fields, ids, rans, records, seeded, streams, tensors
 from .repairing import repair
 
-__all__ = ["blocks", "fields", "ids", "rans", "records", "repair", "streams", "tensors"]
+__all__ = [
+    "blocks",
+    "checks",
+    "exponent",
+    "fields",
+    "ids",
+    "rans",
+    "records",
+    "repair",
+    "seeded",
+    "streams",
+    "tensors",
+]

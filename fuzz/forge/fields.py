@@ -23,6 +23,10 @@ def zigzag(value: int) -> int:
     return 2 * value if value >= 0 else -2 * value - 1
 
 
+def unzigzag(value: int) -> int:
+    return ~(value >> 1) if value & 1 else value >> 1
+
+
 def reals(values: Sequence[float], size: int = 4) -> bytes:
     """Write float32 values, or float64 ones if `size` is 8."""
     return struct.pack(f"<{len(values)}{'d' if size == 8 else 'f'}", *values)

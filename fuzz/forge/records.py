@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Iterable, Sequence
 
-from . import ids
+from . import blocks, ids, tensors
 from .fields import crc32c, unsigned, varint
 
 Record = tuple[int, bytes]  # Kind and body.
@@ -48,18 +48,29 @@ class Chain:
         return self.data
 
 
-def message(records: Iterable[Record], structure: int = ids.SINGLE) -> bytes:
+def message(records: Iterable[Record], structure: int = ids.SINGLE, version: int = 1) -> bytes:
     """Chain the records between a preamble and an end record."""
-    chain = Chain(preamble(structure))
+    chain = Chain(preamble(structure, version))
     for kind, body in records:
         chain.add(kind, body)
     return chain.end()
 
 
-def base_digest(tensors: Iterable[BaseTensor]) -> bytes:
+def verbatim(held: Iterable[BaseTensor], structure: int, version: int = 1) -> bytes:
+    """Store tensors as they are, so that what the message holds is known without a decoder."""
+    chain = []
+    for number, (name, dtype, shape, data) in enumerate(held):
+        layers = [ids.REPLACE] if data else []
+        segment = tensors.segment(blocks.raw(dtype, data)) if data else b""
+        body = tensors.tensor(dtype, shape, layers, segment, number=number, name=name)
+        chain.append((ids.TENSOR, body))
+    return message(chain, structure, version)
+
+
+def base_digest(held: Iterable[BaseTensor]) -> bytes:
     """Give the body of a base record. The sort is stable, so a list keeps its order."""
     digest = hashlib.sha256()
-    for name, dtype, shape, elements in sorted(tensors, key=lambda tensor: tensor[0]):
+    for name, dtype, shape, elements in sorted(held, key=lambda tensor: tensor[0]):
         digest.update(unsigned([len(name)], 8) + name + bytes([dtype, len(shape)]))
         digest.update(unsigned(shape, 8) + elements)
     return digest.digest()

@@ -1,10 +1,11 @@
 """Make the framing of a mutated message right again, so that the mutation reaches the parser."""
 
 import re
+from collections.abc import Iterable
 
 from . import ids
-from .fields import varint
-from .records import Chain
+from .fields import unsigned, varint
+from .records import Chain, Record
 
 _TWO_VARINTS = re.compile(rb"([\x80-\xff]*[\x00-\x7f])[\x80-\xff]*[\x00-\x7f]")
 _MAX_LENGTH = 2**24 - 1
@@ -30,6 +31,12 @@ def repair(data: bytes) -> bytes:
         if kind == ids.END:
             break
     return chain.data + data[at:]
+
+
+def rechain(preamble: bytes, chain: Iterable[Record]) -> bytes:
+    """Frame the records as they are, with whatever end record is among them."""
+    framed = (bytes(8) + unsigned([len(body)], 3) + bytes([kind]) + body for kind, body in chain)
+    return repair(preamble + b"".join(framed))
 
 
 def _with_offset(body: bytes, offset: int) -> bytes:

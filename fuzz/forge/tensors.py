@@ -18,14 +18,30 @@ def tensor(
     sparse: bool = False,
     based: bool = False,
     transform: bytes = b"",
+    base_checks: Sequence[int] | None = None,
+    result_checks: Sequence[int] | None = None,
+    part_order: int = 0,
+    shared: bool = False,
+    earlier: int | None = None,
+    extended: bool = False,
     flags: int | None = None,
+    extension: int | None = None,
 ) -> bytes:
-    """Give the body of a tensor record."""
+    """Give the body of a tensor record. With `earlier` it is tied.
+
+    The extension is written if it is not 0, or if `extended` asks for it.
+    """
+    if extension is None:
+        checks = (base_checks is not None) + (result_checks is not None)
+        extension = checks | (earlier is not None) << 2 | shared << 3 | part_order << 4
+    extended = extended or extension > 0
     if flags is None:
-        flags = sparse | based << 1 | bool(transform) << 2 | len(layers) << 4
+        flags = sparse | based << 1 | bool(transform) << 2 | extended << 3 | len(layers) << 4
     identity = varint(number) + varint(len(name)) + name
     layout = bytes([dtype, len(shape)]) + b"".join(map(varint, shape))
-    return identity + layout + bytes([flags, *layers]) + transform + first_segment
+    head = identity + layout + bytes([flags, *[extension] * extended, *layers]) + transform
+    tie = b"" if earlier is None else varint(earlier)
+    return head + unsigned([*(base_checks or ()), *(result_checks or ())], 4) + tie + first_segment
 
 
 def later_segment(number: int, segment: bytes) -> bytes:
