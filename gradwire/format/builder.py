@@ -12,7 +12,7 @@ import numpy as np
 
 from .._kernels import native
 from ..errors import DecodeError
-from ..tensors.dtypes import UNSIGNED, Array, DType, narrow, widen
+from ..tensors.dtypes import U8, UNSIGNED, Array, DType, narrow, widen
 from ..threads import Pipeline
 from .header import ADD, OFFSET, Header
 from .indices.exponent import Exponent
@@ -30,6 +30,11 @@ def put(values: Array, positions: Array, out: Array) -> None:
         out[positions] = values
     else:
         native.scatter(values, positions, out)
+
+
+def _clear(elements: Array) -> None:
+    """By bytes, since float8_e8m0fnu has no zero, and would store one as NaN."""
+    elements.view(U8)[:] = 0
 
 
 class TensorBuilder:
@@ -107,7 +112,7 @@ class TensorBuilder:
         if self._pipeline:
             self.wait()
         if self._filled < self._out.size:
-            (self._out if self._sum is None else self._sum)[self._filled :] = 0
+            _clear((self._out if self._sum is None else self._sum)[self._filled :])
             self._filled = self._out.size
 
     def _write(self, segment: Segment, undefined: int) -> None:
@@ -122,7 +127,7 @@ class TensorBuilder:
                 return
             positions = segment.positions.array() if segment.positions else None
             if undefined < (start if positions is None else end):
-                target[undefined : start if positions is None else end] = 0
+                _clear(target[undefined : start if positions is None else end])
             block, dtype = segment.block, self._header.dtype
             if (kind := self._header.kinds[segment.layer]) == OFFSET:
                 where = slice(start, end) if positions is None else positions
