@@ -38,7 +38,7 @@ ENCODER_SIDE = {
 
 
 def _replay(corpora: Path) -> None:
-    for name in "message", "incremental", "salvage":
+    for name in "message", "incremental", "salvage", "patch":
         target = import_module(f"fuzz.targets.{name}")
         target.prepare()
         for path in sorted((corpora / name).iterdir()):

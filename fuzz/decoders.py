@@ -24,14 +24,20 @@ def keyed(decoded: Any) -> dict[Any, Any]:
     return dict(enumerate(decoded if isinstance(decoded, list) else [decoded]))
 
 
+def dtype_name(dtype: Any) -> str:
+    """A dtype that NumPy lacks comes as a record with one field of its name."""
+    return dtype.names[0] if dtype.names else dtype.name
+
+
 def ask_package(line: str, decode: Callable[..., Any] = gw.decode) -> Reply:
-    """`decode` stands in for `gradwire.decode`, and takes `base` and `limits` as it does."""
+    """`decode` stands in for `gradwire.decode`, and takes `base`, `follows` and `limits`."""
     words = dict(word.split("=") for word in line.split())
     message, base = bytes.fromhex(words.pop("message")), words.pop("base", None)
+    state = bytes.fromhex(words.pop("state")) if "state" in words else None
     limits = gw.Limits(**{name: int(value) for name, value in words.items()})
     try:
         held = None if base is None else gw.decode(bytes.fromhex(base))
-        tensors = keyed(decode(message, base=held, limits=limits))
+        tensors = keyed(decode(message, base=held, follows=state, limits=limits))
     except gw.DecodeError as error:
         name = type(error).__name__.removesuffix("Error").lower()
         return {"error": name, "refusal": error.refusal}
@@ -42,7 +48,7 @@ def ask_package(line: str, decode: Callable[..., Any] = gw.decode) -> Reply:
         "tensors": [
             {
                 "name": key.encode().hex() if isinstance(key, str) else "",
-                "dtype": tensor.dtype.name,
+                "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
                 "data": tensor.tobytes().hex(),
             }

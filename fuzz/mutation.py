@@ -1,26 +1,20 @@
-"""Mutating a message so that the change gets past its checksums."""
+"""Mutating a message so that the change gets past its checksums and checks."""
 
 import random
 from collections.abc import Callable
 
 from .forge import ids, repair
-from .forge.fields import unsigned, varint
+from .forge.fields import varint
+from .forge.reading import declarations, split
 from .forge.records import Record
+from .forge.repairing import rechain
+from .rechecking import recheck
 
 # libFuzzer's own mutation: the bytes, and the most that it may give back.
 Mutate = Callable[[bytes, int], bytes]
 
 _EDGES = [n + step for n in (1, 1 << 7, 1 << 16, 1 << 22, 1 << 24) for step in (-1, 0, 1)]
 _EDGES += [(1 << 31), (1 << 32) - 1, 1 << 32, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]
-
-
-def _split(data: bytes) -> list[Record]:
-    found, at = [], 6
-    while at + 12 <= len(data):
-        length = int.from_bytes(data[at + 8 : at + 11], "little")
-        found.append((data[at + 11], data[at + 12 : at + 12 + length]))
-        at += 12 + length
-    return found
 
 
 def _mutate_body(body: bytes, rng: random.Random, mutate: Mutate) -> bytes:
@@ -38,7 +32,7 @@ def _mutate_body(body: bytes, rng: random.Random, mutate: Mutate) -> bytes:
 
 def mutate_message(data: bytes, most: int, seed: int, mutate: Mutate) -> bytes:
     rng = random.Random(seed)
-    chain, choice = _split(data), rng.random()
+    chain, choice = split(data), rng.random()
     if choice < 0.1 or not chain:
         damaged = mutate(data, most)
         return (repair(damaged) if rng.random() < 0.5 else damaged)[:most]
@@ -49,6 +43,16 @@ def mutate_message(data: bytes, most: int, seed: int, mutate: Mutate) -> bytes:
     elif choice < 0.17:
         chain.insert(rng.randrange(len(chain)), chain[n])
     else:
-        chain[n] = chain[n][0], _mutate_body(chain[n][1], rng, mutate)
-    framed = (bytes(8) + unsigned([len(body)], 3) + bytes([kind]) + body for kind, body in chain)
-    return repair(data[:6] + b"".join(framed))[:most]
+        kind, body = chain[n]
+        # Checks can fill most of a body, and a change to them would only be repaired.
+        kept = _past_checks(chain, n) if rng.random() < 0.6 else 0
+        chain[n] = kind, body[:kept] + _mutate_body(body[kept:], rng, mutate)
+    mutant = rechain(data[:6], chain)
+    return (recheck(mutant) if rng.random() < 0.9 else mutant)[:most]
+
+
+def _past_checks(chain: list[Record], record: int) -> int:
+    for tensor in declarations(chain):
+        if tensor.record == record and tensor.base_checks and not tensor.tied:
+            return tensor.checks_at + len(tensor.base_checks) * (1 + tensor.patch)
+    return 0

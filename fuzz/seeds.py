@@ -1,18 +1,15 @@
 """What fuzzing starts from: the vectors, some generated messages, and a few that both lack."""
 
-import re
 from collections.abc import Iterator
 from functools import cache
 
 from spec.vectors.run import load
 
 from .forge import blocks, fields, ids, rans, records, streams, tensors
-from .generate import generate
+from .generate import Case, generate
 
 MAX_BYTES = 4096
-_GENERATED = 400
-# The length and kind of a base record, and its digest.
-_BASE_RECORD = re.compile(rb"\x20\x00\x00\x04(.{32})", re.DOTALL)
+_GENERATED = 800
 
 
 def _threaded(layers: list[int]) -> bytes:
@@ -46,8 +43,7 @@ def _list_of(*contents: bytes) -> bytes:
 
 
 @cache
-def cases() -> list[tuple[bytes, bytes | None]]:
-    """Each message, with the message that holds its base."""
+def cases() -> list[Case]:
     skewed = [n % 61 == 0 for n in range(9000)]
     made = [
         _threaded([ids.ADD]),
@@ -61,22 +57,10 @@ def cases() -> list[tuple[bytes, bytes | None]]:
             for lanes in (1, 8, 32, 128)
         ),
     ]
-    found = [(vector.message, vector.base) for vector in load()]
+    found = [Case(vector.message, vector.base, state=vector.state) for vector in load()]
     found += [generate(seed) for seed in range(_GENERATED)]
-    return [case for case in found if len(case[0]) <= MAX_BYTES] + [(data, None) for data in made]
+    return [case for case in found if len(case.message) <= MAX_BYTES] + list(map(Case, made))
 
 
 def messages() -> Iterator[bytes]:
-    return (message for message, _ in cases())
-
-
-@cache
-def _bases() -> dict[bytes, bytes]:
-    found = ((_BASE_RECORD.search(message), base) for message, base in cases())
-    return {match[1]: base for match, base in found if match and base}
-
-
-def base_for(message: bytes) -> bytes | None:
-    """A mutant cannot find a SHA-256 by chance, so it gets the base of its seed."""
-    match = _BASE_RECORD.search(message)
-    return _bases().get(match[1]) if match else None
+    return (case.message for case in cases())

@@ -20,6 +20,7 @@ class Declared:
     shape: tuple[int, ...]
     tied: bool = False
     based: bool = False
+    layers: bytes = b""
     patch: bool = False
     part_order: int = 0
     checks_at: int = 0  # In the body.
@@ -55,7 +56,7 @@ def _declared(record: int, body: BytesIO, earlier: list[Declared]) -> Declared:
     (extension,) = _take(body, 1) if flags & 8 else (0,)
     if extension & 4:
         return replace(earlier[_varint(body)], record=record, name=name, tied=True)
-    _take(body, flags >> 4)
+    layers = _take(body, flags >> 4)
     if flags & 4 and _take(body, 1)[0] == ids.ROTATE:
         _take(body, 9)
     elif flags & 4:
@@ -65,6 +66,7 @@ def _declared(record: int, body: BytesIO, earlier: list[Declared]) -> Declared:
     return Declared(
         *(record, name, dtype, shape),
         based=bool(flags & 2),
+        layers=layers,
         patch=extension & 3 == 2,
         part_order=order,
         checks_at=at,

@@ -4,6 +4,6 @@ It draws fields, not tensors, so it reaches corners that no encoder would choose
 within the default limits. Most are a few hundred bytes; some hold thousands of values.
 """
 
-from .messages import generate
+from .messages import Case, generate
 
-__all__ = ["generate"]
+__all__ = ["Case", "generate"]

@@ -11,6 +11,7 @@ T = TypeVar("T")
 class Dice(random.Random):
     """`random.Random` with cheaper draws, and draws that favour the edges."""
 
+    version = 1  # Of this message.
     coders: Sequence[int] = ()  # Those that this message may use.
 
     def chance(self, probability: float) -> bool:

@@ -1,15 +1,17 @@
-"""What a tensor record declares: dtype, shape, layers and transform."""
+"""What a tensor record declares: dtype, shape, layers, parts and transform."""
 
 import math
 from collections.abc import Sequence
 
-from ..forge import ids, tensors
+from ..forge import checks, ids, tensors
 from .dice import Dice
 
 
-def draw_dtype(dice: Dice) -> int:
-    """Favour the floats, since only they have arithmetic."""
-    if dice.chance(0.75):
+def draw_dtype(dice: Dice, *, checked: bool = False) -> int:
+    """Favour the floats, since only they have arithmetic. Checks treat all dtypes alike."""
+    if dice.version > 1 and dice.chance(0.2):
+        return dice.pick(ids.COMPLEX32, ids.BITS16, *ids.CARRIED_AS_BITS)
+    if dice.chance(0.6 if checked else 0.75):
         return dice.pick(ids.FLOAT32, *ids.FLOATS)
     return dice.between(ids.COMPLEX64, ids.BOOL)
 
@@ -56,6 +58,12 @@ def draw_layers(dice: Dice, dtype: int, d: int, based: bool) -> list[int]:
     can_offset = based and dtype not in (ids.BOOL, ids.COMPLEX128)
     others = (ids.REPLACE, ids.OFFSET, ids.OFFSET) if can_offset else (ids.REPLACE,)
     return [ids.ADD] * adds + [dice.pick(*others) for _ in range(count - adds)]
+
+
+def draw_part_order(dice: Dice, d: int) -> int:
+    """Favour several parts, but not hundreds."""
+    least = next(order for order in range(8) if d <= 40 * checks.part_elements(order))
+    return dice.pick(least, least, least, least + 1, dice.edgy(least, 7))
 
 
 def draw_transform(dice: Dice, shape: Sequence[int]) -> bytes:

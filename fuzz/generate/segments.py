@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ..forge import fields, ids, tensors
+from ..forge import fields, ids, seeded, tensors
 from .coding import stream
 from .dice import Dice
 from .elements import Palette
 from .values import values
 
-_LISTED = (ids.INDEX32, ids.INDEX64, ids.DELTA, ids.BITMAP, ids.SEEDED)
-_WIDE_SPAN = 8000  # A longer range gets few values, to keep the message cheap.
+LISTED = (ids.INDEX32, ids.INDEX64, ids.DELTA, ids.BITMAP, ids.SEEDED)
+WIDE_SPAN = 8000  # A longer range gets few values, to keep the message cheap.
 
 
 def segments(
@@ -20,9 +20,9 @@ def segments(
     plan = plan or [(dice.between(0, len(layers) - 1), (0, d))]
     out = []
     for number, (layer, (start, span)) in enumerate(plan, 1):
-        dense = not sparse and span <= _WIDE_SPAN and dice.chance(0.45)
-        encoding = ids.DENSE if dense else dice.pick(*_LISTED)
-        count = span if dense else _count(dice, span)
+        dense = not sparse and span <= WIDE_SPAN and dice.chance(0.45)
+        encoding = ids.DENSE if dense else dice.pick(*LISTED)
+        count = span if dense else draw_count(dice, span)
         block = ids.RAW
         if layers[layer] == ids.ADD:
             block = dice.between(ids.RAW, ids.LOWRANK if dense else ids.GRID)
@@ -31,7 +31,7 @@ def segments(
             block,
             encoding=encoding,
             count=None if dense else count,
-            positions=b"" if dense else _positions(dice, encoding, span, count),
+            positions=b"" if dense else draw_positions(dice, encoding, span, count)[1],
             extent=None if span == d and dice.chance(0.8) else (start, span),
             layer=layer,
             last=number == len(plan),
@@ -48,22 +48,24 @@ def _ranges(dice: Dice, d: int) -> list[tuple[int, int]]:
     return [(a, b - a) for a, b in pairwise(cuts) if dice.chance(0.7)]
 
 
-def _count(dice: Dice, span: int) -> int:
-    if span > _WIDE_SPAN:
+def draw_count(dice: Dice, span: int) -> int:
+    if span > WIDE_SPAN:
         return dice.between(1, 40)
     return dice.pick(dice.edgy(1, span), dice.between(1, span), dice.between(1, 1 + span // 8))
 
 
-def _positions(dice: Dice, encoding: int, span: int, count: int) -> bytes:
+def draw_positions(dice: Dice, encoding: int, span: int, count: int) -> tuple[list[int], bytes]:
+    """Give ascending offsets from the start of the range, and the fields that say so."""
     if encoding == ids.SEEDED:
-        return fields.unsigned([dice.seed64()], 8)
+        seed = dice.seed64()
+        return seeded.offsets(seed, span, count), fields.unsigned([seed], 8)
     if dice.chance(0.15):
         first = dice.edgy(0, span - count)
         offsets = list(range(first, first + count))
     else:
         offsets = sorted(dice.sample(range(span), count))
     if encoding == ids.BITMAP:
-        return stream(dice, tensors.bitmap(offsets, span), 8)
+        return offsets, stream(dice, tensors.bitmap(offsets, span), 8)
     if encoding == ids.DELTA:
-        return stream(dice, tensors.gaps(offsets), 64)
-    return stream(dice, offsets, 32 if encoding == ids.INDEX32 else 64)
+        return offsets, stream(dice, tensors.gaps(offsets), 64)
+    return offsets, stream(dice, offsets, 32 if encoding == ids.INDEX32 else 64)

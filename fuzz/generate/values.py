@@ -5,7 +5,6 @@ from .coding import stream
 from .dice import Dice
 from .elements import Palette, elements, finite, reals
 
-_UNSIGNED_OF_SIZE = {1: ids.UINT8, 2: ids.UINT16, 4: ids.UINT32, 8: ids.UINT64}
 _MAX_ENTRIES = 2**22
 
 
@@ -22,10 +21,19 @@ def _raw(dice: Dice, palette: Palette, kind: int, count: int) -> bytes:
         stored, patterns = palette.dtype, elements(dice, palette, count)
     elif kind == ids.OFFSET:
         size = ids.ELEMENT_BYTES[palette.dtype]
-        stored, patterns = _UNSIGNED_OF_SIZE[size], dice.symbols(count, dice.edgy(1, 8 * size))
+        stored, patterns = ids.UNSIGNED_OF_SIZE[size], draw_offsets(dice, size, count)
     else:
         stored = dice.pick(palette.working, dice.between(palette.working, ids.FLOAT8_E5M2))
         patterns = finite(dice, palette, stored, count)
+    return raw_block(dice, stored, patterns)
+
+
+def draw_offsets(dice: Dice, size: int, count: int) -> list[int]:
+    """Draw values for an `offset` layer on elements of `size` bytes."""
+    return dice.symbols(count, dice.edgy(1, 8 * size))
+
+
+def raw_block(dice: Dice, stored: int, patterns: list[int]) -> bytes:
     size = ids.ELEMENT_BYTES[stored]
     # Each plane is a stream to code, so wide dtypes take planes less often.
     if dice.chance(min(0.6, 1 / size)):
@@ -53,7 +61,7 @@ def _affine(dice: Dice, palette: Palette, count: int) -> bytes:
     zero_points: int | bytes
     if dice.chance(0.5):
         (symbol,) = dice.symbols(1, zero_width)
-        zero_points = ~(symbol >> 1) if symbol & 1 else symbol >> 1
+        zero_points = fields.unzigzag(symbol)
     else:
         zero_points = stream(dice, dice.symbols(groups, zero_width), z)
     scales = reals(dice, palette, groups, max(width, zero_width - 1))

@@ -32,4 +32,8 @@ ROLES = {
     "tile_products": "fiiiiiiirrs",
     "hadamard": "fi",
     "flip_signs": "wi",
+    "check_total": "mi",
+    "check_parts": "mio",
+    "check_change": "rrr",
+    "find_changes": "rimrrmppp",
 }

@@ -58,12 +58,14 @@ def record() -> dict[str, list[bytes]]:
     resync.crc32c = native.crc32c
     # As for a large batch, which has room to decode its streams side by side.
     batches._LEAST_SCRATCH = 1 << 19
-    for message, base in cases():
+    for message, base, _, state in cases():
         with suppress(gw.DecodeError):
             limits = gw.Limits(max_bytes=1 << 20)
             options = {"base": base and gw.decode(base), "limits": limits, "threads": 1}
+            options["follows"] = state
             # Only a Decoder calls the single kernels for small tensors.
             gw.Decoder(**options).feed(message)
             gw.decode(message, dense=len(message) % 4 > 0, **options)
             gw.salvage(message[:10] + message[11:], limits=limits)
+            gw.Patch(message, **options)
     return {name: sorted(seeds, key=zlib.crc32)[:_MOST_SEEDS] for name, seeds in calls.items()}

@@ -3,14 +3,14 @@
 import pickle
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import gradwire as gw
 from gradwire.format.coders import registry
 
-from ..decoders import keyed
-from ..seeds import base_for
+from ..bases import case_for
+from ..decoders import dtype_name, keyed
 
 # Enough for segments that go to threads, and little enough to keep each input fast.
 LIMITS = gw.Limits(max_bytes=1 << 18)
@@ -48,14 +48,18 @@ def prepare(plug_in: bool = True) -> None:
         gw.register_coder(Verbatim())
 
 
-@cache
+@lru_cache(4096)
 def _decoded(base: bytes) -> Any:
     return gw.decode(base)
 
 
 def arguments_for(data: bytes) -> dict[str, Any]:
-    base = base_for(data)
-    return {"base": base and _decoded(base), "limits": LIMITS if zlib.adler32(data) % 8 else TIGHT}
+    case, choice = case_for(data), zlib.adler32(data)
+    return {
+        "base": case.base and _decoded(case.base),
+        "follows": case.state if choice % 31 else (None, "another state")[choice % 2],
+        "limits": LIMITS if choice % 8 else TIGHT,
+    }
 
 
 def attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -75,5 +79,5 @@ def bits(decoded: Any) -> Bits:
     found = {}
     for key, tensor in keyed(decoded).items():
         array = tensor.to_dense() if isinstance(tensor, gw.Sparse) else tensor
-        found[key] = array.dtype.name, array.shape, array.tobytes()
+        found[key] = dtype_name(array.dtype), array.shape, array.tobytes()
     return found

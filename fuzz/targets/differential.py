@@ -10,8 +10,8 @@ from gradwire._kernels import LEVELS, use_simd
 from spec.reference import answer
 from spec.vectors.run import Decoder, compare, request
 
+from ..bases import case_for
 from ..decoders import RUST_BINARIES, ask_package, rust_decoder
-from ..seeds import base_for
 from ..seeds import messages as seeds
 from . import common
 
@@ -31,7 +31,7 @@ def _rust() -> Decoder | None:
 
 
 def check(data: bytes) -> None:
-    line = request(data, base_for(data), _LIMITS)
+    line = request(*case_for(data)._replace(limits=_LIMITS))
     use_simd(LEVELS[zlib.crc32(data) % len(LEVELS)])
     expected, replies = answer(line), {"package": ask_package(line)}
     if (rust := _rust()) and (reply := rust.ask(line)).get("refusal") != "coder-missing":

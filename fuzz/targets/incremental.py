@@ -14,7 +14,7 @@ from .common import arguments_for, attempt, bits, prepare, refused
 __all__ = ["check", "prepare", "seeds"]
 
 
-def _feed(data: bytes, rng: random.Random, **options: Any) -> dict[Any, Any]:
+def feed(data: bytes, rng: random.Random, **options: Any) -> dict[Any, Any]:
     decoder, found, at = gw.Decoder(**options), {}, 0
     try:
         while at < len(data):
@@ -51,7 +51,7 @@ def check(data: bytes) -> None:
     rng = random.Random(zlib.crc32(data))
     options = {**arguments_for(data), "dense": rng.random() < 0.7}
     decoded = attempt(gw.decode, data, **options)
-    outcomes = [attempt(way, data, rng, **options) for way in (_feed, _read)]
+    outcomes = [attempt(way, data, rng, **options) for way in (feed, _read)]
     assert all(refused(outcome) == refused(decoded) for outcome in outcomes)
     # Entries may describe more than can be made dense.
     if refused(decoded) or refused(attempt(gw.verify, data, **{**options, "dense": True})):
@@ -60,5 +60,5 @@ def check(data: bytes) -> None:
     assert all(bits(outcome) == expected for outcome in outcomes)
     names = [key for key in expected if rng.random() < 0.5]
     like = decoded if rng.random() < 0.5 else None
-    chosen = _feed(data, rng, names=names, like=like, **options)
+    chosen = feed(data, rng, names=names, like=like, **options)
     assert bits(chosen) == {key: expected[key] for key in names}

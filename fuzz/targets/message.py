@@ -13,11 +13,11 @@ from .common import arguments_for, attempt, bits, prepare, refused
 __all__ = ["check", "prepare", "seeds"]
 
 
-def _blank(decoded: Any) -> Any:
+def blank(decoded: Any) -> Any:
     if isinstance(decoded, dict):
-        return {key: _blank(tensor) for key, tensor in decoded.items()}
+        return {key: blank(tensor) for key, tensor in decoded.items()}
     if isinstance(decoded, list):
-        return [_blank(tensor) for tensor in decoded]
+        return [blank(tensor) for tensor in decoded]
     # Not zeros, so that an element left unwritten shows.
     return (
         np.full(decoded.size * decoded.itemsize, 1, np.uint8)
@@ -48,4 +48,4 @@ def check(data: bytes) -> None:
     if choice & 2:
         assert bits(gw.decode(data, like=decoded, **options)) == expected
     else:
-        assert bits(gw.decode(data, out=_blank(decoded), threads=2, **options)) == expected
+        assert bits(gw.decode(data, out=blank(decoded), threads=2, **options)) == expected

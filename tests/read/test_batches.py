@@ -37,8 +37,8 @@ def joined(tensors):
 
 
 def generated(seeds):
-    cases = (generate(seed) for seed in seeds)
-    unnamed = (data for data, base in cases if base is None and data[5] != ids.MAPPING)
+    cases = (generate(seed, newest=1) for seed in seeds)
+    unnamed = (data for data, base, *_ in cases if base is None and data[5] != ids.MAPPING)
     return [tensor for data in unnamed for tensor in tensor_records(data)]
 
 

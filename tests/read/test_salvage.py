@@ -15,8 +15,8 @@ from fuzz.targets.salvage import assert_truthful
 from gradwire import LostBytes
 
 
-def salvage_checked(data, truth, base=None):
-    found = gw.salvage(data, base=base)
+def salvage_checked(data, truth, base=None, follows=None):
+    found = gw.salvage(data, base=base, follows=follows)
     assert_truthful(found, truth)
     return found
 
@@ -216,14 +216,16 @@ def test_a_lost_segment_spoils_only_what_it_could_reach(layers, transform, lost,
 def test_generated_messages_under_random_damage():
     for seed in range(300):
         rng = random.Random(seed)
-        data, base = generate(seed)
+        data, base, _, state = generate(seed)
         base = base and gw.decode(base)
-        truth = keyed(gw.decode(data, base=base))
-        whole = salvage_checked(data, truth, base)
+        truth = keyed(gw.decode(data, base=base, follows=state))
+        whole = salvage_checked(data, truth, base, state)
         assert whole.all_tensors_intact and not whole.lost_bytes
         for _ in range(6):
             at, gone, added = rng.randrange(len(data)), rng.randrange(30), rng.randrange(3)
-            salvage_checked(data[:at] + rng.randbytes(added) + data[at + gone :], truth, base)
+            salvage_checked(
+                data[:at] + rng.randbytes(added) + data[at + gone :], truth, base, state
+            )
 
 
 def test_limits_cost_only_the_tensors_that_pass_them():
