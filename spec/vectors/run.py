@@ -53,7 +53,8 @@ def load(directory: Path = DIRECTORY, format: int = NEWEST_FORMAT) -> list[Vecto
             limits=entry.get("limits", {}),
             needs=tuple(entry.get("needs", ())),
             expect=entry["expect"],
-            state=bytes.fromhex(entry["state"]) if "state" in entry else None,
+            # The protocol of version 1 has no such key.
+            state=bytes.fromhex(entry["state"]) if "state" in entry and format > 1 else None,
             format=entry.get("format", 1),
         )
         for entry in manifest["vectors"]
@@ -63,9 +64,9 @@ def load(directory: Path = DIRECTORY, format: int = NEWEST_FORMAT) -> list[Vecto
 
 
 def _too_new(vector: Vector) -> Vector:
-    # An older decoder could read neither a newer base nor a newer key of the request.
+    # An older decoder might not read the base either.
     expect = {"error": "unsupported", "refusal": "version"}
-    return replace(vector, base=None, state=None, needs=(), expect=expect)
+    return replace(vector, base=None, needs=(), expect=expect)
 
 
 def request(

@@ -11,6 +11,7 @@ import pytest
 import gradwire as gw
 from fuzz.agree import package_at
 from fuzz.decoders import ask_package
+from fuzz.targets.message import blank
 from gradwire._kernels import LEVELS, simd_level, use_simd
 from spec.reference import CLASS_OF, answer
 from spec.vectors import run
@@ -38,6 +39,11 @@ def verified(data, **options):
         pytest.fail(f"verify passed what decode refuses: {error}")
 
 
+def over_other_bits(data, **options):
+    """Into memory that is not zeros, so that an element left unwritten shows."""
+    return gw.decode(data, out=blank(gw.decode(data, **options)), **options)
+
+
 @pytest.mark.parametrize("level", LEVELS)
 def test_decode(level):
     assert run.check(package_at(level), VECTORS, refusals=True) == []
@@ -45,7 +51,9 @@ def test_decode(level):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(
-    "way", [partial(fed, 7), partial(fed, 1 << 20), verified], ids=["pieces", "whole", "verify"]
+    "way",
+    [partial(fed, 7), partial(fed, 1 << 20), verified, over_other_bits],
+    ids=["pieces", "whole", "verify", "out"],
 )
 def test_the_other_ways_to_read(way, level):
     before = simd_level()
@@ -62,6 +70,20 @@ def test_the_reference():
 
 def test_rust(rust):
     assert run.check(rust.ask, VECTORS, refusals=True) == []
+
+
+def test_a_decoder_of_version_1_is_certified_as_such():
+    def version_1(line):
+        assert "state=" not in line
+        if any(word.partition("=")[2].startswith("8947574602") for word in line.split()):
+            assert "base=" not in line
+            return {"error": "unsupported", "refusal": "version"}
+        return answer(line)
+
+    older = run.load(format=1)
+    assert run.check(version_1, older, refusals=True) == []
+    assert {v.file for v in older} - {v.file for v in VECTORS} == {"unsupported/version--2.gw"}
+    assert len(run.check(answer, older, refusals=True)) > 100
 
 
 def test_every_refusal_of_the_spec_has_a_vector_of_its_class():
