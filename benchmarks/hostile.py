@@ -18,7 +18,7 @@ import gradwire as gw
 from gradwire.format.parser import Parser
 from gradwire.format.wire.fields import Cursor
 
-from .hostile_messages import ACCEPTED, REFUSED, SALVAGED
+from .hostile_messages import ACCEPTED, PATCHES, REFUSED, SALVAGED
 
 ADDRESS_SPACE = 1 << 30
 LATE_SECONDS = 0.1
@@ -92,6 +92,16 @@ def growth(name: str, build: Callable[[int], bytes], read: Callable[[bytes], obj
     return ratio < MOST_GROWTH
 
 
+def patch_growth(name: str, build: Callable[[int], tuple[bytes, object]]) -> bool:
+    built = {scale: build(scale) for scale in (1, SCALE)}
+    bases = dict(built.values())
+    return growth(
+        name,
+        lambda scale: built[scale][0],
+        lambda data: gw.decode(data, base=bases[data], threads=1),
+    )
+
+
 def main() -> int:
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     passed = [refusals()]
@@ -99,6 +109,8 @@ def main() -> int:
     print(f"\n| accepted message {columns}")
     for name, (build, dense) in ACCEPTED.items():
         passed.append(growth(name, build, partial(gw.decode, dense=dense, threads=1)))
+    print(f"\n| accepted patch {columns}")
+    passed += [patch_growth(name, build) for name, build in PATCHES.items()]
     print(f"\n| salvaged input {columns}")
     passed += [growth(name, build, gw.salvage) for name, build in SALVAGED.items()]
     return 0 if all(passed) else 1

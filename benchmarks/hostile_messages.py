@@ -2,10 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Iterable
+from functools import partial
 
+import numpy as np
 import zstandard
 
-from fuzz.forge import blocks, fields, ids, rans, streams, tensors
+from fuzz.forge import blocks, checks, exponent, fields, ids, rans, streams, tensors
 from fuzz.forge.records import Record
 from gradwire.format.wire.limits import DEFAULT_LIMITS, MAX_ENTRIES, MAX_SPAN
 from gradwire.format.wire.records import ChainWriter, Preamble, seal
@@ -16,10 +18,10 @@ ZEROS = streams.none([0])
 FREE_VALUES = blocks.affine(ONE, -1, ZEROS)
 
 
-def message(chain: Iterable[Record]) -> bytes:
+def message(chain: Iterable[Record], version: int = 1) -> bytes:
     """A list. The package's own framing is used, since the forge's is too slow at these sizes."""
     parts: list[bytes] = []
-    writer, count = ChainWriter(parts.append, Preamble(1, ids.LIST)), 0
+    writer, count = ChainWriter(parts.append, Preamble(version, ids.LIST)), 0
     for kind, body in chain:
         writer.add(seal(kind, [body]))
         count += kind == ids.TENSOR
@@ -107,6 +109,60 @@ def _one_value_segments(count: int) -> bytes:
     return layered([count], 1, parts)
 
 
+def _tied(count: int, size: int, segments: list[bytes]) -> bytes:
+    """A shared tensor of `size` bytes, and `count` ties to it."""
+    first = tensors.tensor(ids.UINT8, [size], [ids.REPLACE], segments[0], shared=True)
+    later = [(ids.SEGMENT, tensors.later_segment(0, segment)) for segment in segments[1:]]
+    ties = (tensors.tensor(ids.UINT8, [size], number=n + 1, earlier=0) for n in range(count))
+    return message([(ids.TENSOR, first), *later, *((ids.TENSOR, tie) for tie in ties)], version=2)
+
+
+def _zero_bytes(stream: bytes = ZEROS, **where: object) -> bytes:
+    return tensors.segment(blocks.raw_planes(ids.UINT8, [stream]), **where)
+
+
+def _byte_by_byte(size: int) -> list[bytes]:
+    return [_zero_bytes(extent=(n, 1), last=n == size - 1) for n in range(size)]
+
+
+def _padded_byte(empty_blocks: int) -> list[bytes]:
+    payload = b"\0\0\0\xff\xff" * empty_blocks + streams.deflate_payload(b"\0")
+    return [_zero_bytes(streams.byte_coded(ids.DEFLATE, 8, payload))]
+
+
+def _patch(
+    parts: int, order: int, span: int, segment: Callable[..., bytes], ties: int = 0
+) -> tuple[bytes, list[np.ndarray]]:
+    """A patch that changes nothing, and its base, whose keys are 0, 16, 32 and so on."""
+    part = bytes(n * 8 % 128 for n in range(checks.part_elements(order)))
+    d, sums = parts * len(part), [checks.check(part)] * parts
+    first, *rest = [segment(extent=(at, span), last=at + span == d) for at in range(0, d, span)]
+    declared = {"based": True, "part_order": order, "base_checks": sums, "result_checks": sums}
+    chain = [
+        (
+            ids.TENSOR,
+            tensors.tensor(ids.UINT8, [d], [ids.OFFSET], first, shared=ties > 0, **declared),
+        )
+    ]
+    chain += [(ids.SEGMENT, tensors.later_segment(0, later)) for later in rest]
+    chain += [
+        (ids.TENSOR, tensors.tensor(ids.UINT8, [d], number=n + 1, earlier=0)) for n in range(ties)
+    ]
+    return message(chain, version=2), [np.frombuffer(part * parts, np.uint8)] * (1 + ties)
+
+
+def _in_classes(used: int, each: int, **where: object) -> bytes:
+    """16 classes, of which the first `used` have `each` positions."""
+    counts = ([each] * used + [0] * 16)[:15]
+    positions = exponent.positions(range(16, 256, 16), counts, [ZEROS] * used)
+    # A step of 255 wraps to an offset of 0.
+    table = rans.Table(0, 255, [1])
+    steps = rans.stream(rans.encode([255], tables=[table]), 8) * used
+    return tensors.segment(
+        steps, ids.STEPS, encoding=ids.EXPONENT, count=used * each, positions=positions, **where
+    )
+
+
 def _overlapping_claims(count: int) -> bytes:
     """Each header chains to the one before, and claims a body of 1 MiB that is not there."""
     parts: list[bytes] = []
@@ -139,6 +195,18 @@ REFUSED: dict[str, tuple[Callable[[], bytes], bool]] = {
     "the same, as entries": (lambda: seeded_sets(1000, MAX_ENTRIES), False),
     "deflate that expands to 2 GiB": (lambda: bomb(ids.DEFLATE), True),
     "zstd that expands to 2 GiB": (lambda: bomb(ids.ZSTD), True),
+    "10,000 ties to 4 MiB": (lambda: _tied(10_000, MAX_ENTRIES, [_zero_bytes()]), True),
+    "10,000 ties to a byte with a payload of 5 MB": (
+        lambda: _tied(10_000, 1, _padded_byte(10**6)),
+        True,
+    ),
+    "2^28 parts, and no checks": (
+        lambda: message(
+            [(ids.TENSOR, tensors.tensor(ids.UINT8, [1 << 31], based=True, base_checks=[]))],
+            version=2,
+        ),
+        True,
+    ),
 }
 
 # Each gives a message at a scale of 1 or more.
@@ -163,6 +231,31 @@ ACCEPTED: dict[str, tuple[Callable[[int], bytes], bool]] = {
     ),
     "a new DCT size for each tensor": (lambda scale: many(256 * scale, _small_transform), True),
     "seeded sets of one in 2^24, as entries": (lambda scale: seeded_sets(200 * scale, 1), False),
+    "ties to one byte": (lambda scale: _tied(5000 * scale, 1, [_zero_bytes()]), True),
+    "ties to 500 segments of one value": (
+        lambda scale: _tied(20 * scale, 500, _byte_by_byte(500)),
+        True,
+    ),
+    "ties to a byte, and a payload that grows too": (
+        lambda scale: _tied(500 * scale, 1, _padded_byte(2000 * scale)),
+        True,
+    ),
+}
+
+# Each gives a message and its base at a scale of 1 or more.
+PATCHES: dict[str, Callable[[int], tuple[bytes, list[np.ndarray]]]] = {
+    "parts of 8, each with 16 classes": lambda scale: _patch(
+        1000 * scale, 0, 8, partial(_in_classes, 8, 1)
+    ),
+    "one part in many segments": lambda scale: _patch(
+        1, 5, (1 << 10) // scale, partial(_in_classes, 16, 1)
+    ),
+    "every element, in 16 classes": lambda scale: _patch(
+        16 * scale, 5, 1 << 18, partial(_in_classes, 16, 1 << 14)
+    ),
+    "ties to 100 parts of 8": lambda scale: _patch(
+        100, 0, 8, partial(_in_classes, 8, 1), ties=10 * scale
+    ),
 }
 
 SALVAGED: dict[str, Callable[[int], bytes]] = {
