@@ -88,7 +88,7 @@ if not TYPE_CHECKING:
             if name in names:
                 value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
                 return value
-        if name in ("torch", "flower"):
+        if name in ("torch", "flower", "sync"):
             return import_module(f".{name}", __name__)
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
 
