@@ -37,6 +37,8 @@ _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, FileExi
 _ADVICE: dict[str | None, str] = {
     "limits": "if you trust it, pass --no-limits",
     "base": "name its base with --base",
+    "follows": "name the state that it follows with --follows",
+    "version": "pass --format-version 2",
     "nonfinite": "pass --nonfinite keep to send such values as they are",
 }
 

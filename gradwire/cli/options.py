@@ -1,7 +1,9 @@
 """The types of arguments, and the options that several commands share."""
 
 import argparse
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import gradwire as gw
@@ -9,6 +11,7 @@ import gradwire as gw
 from .errors import Failure
 
 INPUT_HELP = "a safetensors, .npy, .npz, torch or gradwire file; - is standard input"
+STORE_HELP = "a folder, or an fsspec URL such as s3://bucket/run"
 MESSAGE_HELP = "a gradwire message; - is standard input"
 
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -38,10 +41,26 @@ def bits_per_second(text: str) -> float:
     return float(number) * _PREFIXES[prefix.lower()] * (8 if in_bytes else 1)
 
 
-def _thread_count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    return key, value
+
+
+def _storage_option(text: str) -> tuple[str, Any]:
+    """A number stays text, since a password may look like one."""
+    key, value = pair(text)
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(value), bool | dict | list):
+            return key, parsed
+    return key, value
 
 
 _SHORT = {"--output": ["-o"], "--force": ["-f"], "--quiet": ["-q"]}
@@ -49,8 +68,16 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--output": dict(required=True, metavar="OUT", help="where to write; - is standard output"),
     "--force": dict(action="store_true", help="replace an existing file"),
     "--base": dict(metavar="FILE", help="the checkpoint that the message is a difference from"),
+    "--follows": dict(metavar="NAME", help="the state that the message names as its base"),
+    "--storage-option": dict(
+        type=_storage_option,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the URL's fsspec file system, such as endpoint_url=...; repeat it",
+    ),
     "--no-limits": dict(action="store_true", help="trust the message, however much it asks for"),
-    "--threads": dict(type=_thread_count, metavar="N", help="default: one a core, at most 8"),
+    "--threads": dict(type=count, metavar="N", help="default: one a core, at most 8"),
     "--quiet": dict(action="store_true", help="print no progress or summary"),
     "--json": dict(action="store_true", help="print JSON in place of the table"),
 }

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 
 import gradwire as gw
 
-from .commands import codecs, compare, decode, demo, encode, inspect, verify
+from .commands import codecs, compare, decode, demo, encode, inspect, publish, pull, verify
 from .errors import EXPECTED, Exit, Failure, report
 from .files import check_standard_streams
 
-_MODULES = demo, encode, decode, inspect, verify, compare, codecs
+_MODULES = demo, encode, decode, inspect, verify, compare, publish, pull, codecs
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 

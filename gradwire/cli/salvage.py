@@ -10,19 +10,21 @@ from .formats.message_file import MessageFile, metadata_of
 from .text import counted, say
 
 
-def is_damaged(message: MessageFile, base: Any) -> bool:
+def is_damaged(message: MessageFile, base: Any, follows: str | None) -> bool:
     """Any other refusal, such as the wrong base, is not for salvage to get round."""
     try:
         with message.refusing_series():
-            gw.verify(message.data, base=base, limits=message.limits)
+            gw.verify(message.data, base=base, follows=follows, limits=message.limits)
     except (gw.CorruptError, gw.TruncatedError) as error:
         say(f"damage: {as_failure(error)}")
         return True
     return False
 
 
-def salvage(message: MessageFile, base: Any, partial: bool) -> tuple[Checkpoint, Exit]:
-    found = gw.salvage(message.data, base=base, limits=message.limits)
+def salvage(
+    message: MessageFile, base: Any, follows: str | None, partial: bool
+) -> tuple[Checkpoint, Exit]:
+    found = gw.salvage(message.data, base=base, follows=follows, limits=message.limits)
     tensors = dict(found.intact)
     for key, part in found.partial.items():
         share = f"{sum(map(len, part.ranges)):,} of {part.values.size:,} values survive"

@@ -161,7 +161,7 @@ REFUSED = {
     "json": (1, "not valid JSON", safetensors_bytes("{nope}")),
     "repeat": (1, "'w' twice", safetensors_bytes('{"w":1,"w":2}')),
     "entry": (1, "malformed", safetensors_bytes({"w": entry(shape=(-1,))}, bytes(4))),
-    "dtype": (2, "'F4'", safetensors_bytes({"w": entry(dtype="F4")}, bytes(4))),
+    "dtype": (2, "'F2'", safetensors_bytes({"w": entry(dtype="F2")}, bytes(4))),
     "shape": (1, "does not fit", safetensors_bytes({"w": entry(shape=(2,))}, bytes(4))),
     "vast and empty": (1, "shape", safetensors_bytes({"w": entry(0, 0, shape=(0, 2**62, 2**62))})),
     "overlap": (1, "overlaps", safetensors_bytes({"a": entry(), "b": entry()}, bytes(8))),

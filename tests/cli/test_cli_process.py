@@ -48,7 +48,8 @@ def test_only_public_names_are_used():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 assert node.level <= len(path.relative_to(root).parts), path
-                assert not (node.module or "").startswith("gradwire"), path
+                module = node.module or ""
+                assert module == "gradwire.sync" or not module.startswith("gradwire"), path
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "gw":
                 assert node.attr in (*gw.__all__, "__version__"), path
 

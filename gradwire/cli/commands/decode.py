@@ -9,7 +9,7 @@ from .. import options
 from ..errors import Exit, Failure
 from ..files import Output
 from ..formats.checkpoint import Array, Checkpoint, TensorSpec
-from ..formats.message_file import MessageFile, metadata_of, open_message
+from ..formats.message_file import MessageFile, is_difference, metadata_of, open_message
 from ..formats.registry import WRITERS, format_for, open_base
 from ..progress import Progress
 from ..salvage import is_damaged, salvage
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=WRITERS,
         help="default: by OUT's suffix; on a pipe, npy for a lone array and else safetensors",
     )
-    options.add(parser, "--base")
+    options.add(parser, "--base", "--follows")
     parser.add_argument(
         "--salvage", action="store_true", help="write the tensors that survive in a damaged message"
     )
@@ -47,13 +47,13 @@ def run(args: argparse.Namespace) -> Exit:
         open_message(args.input, args.no_limits) as message,
     ):
         base = message.base_from(base_file)
-        if args.salvage and is_damaged(message, base):
-            tensors, code = salvage(message, base, args.partial)
+        if args.salvage and is_damaged(message, base, args.follows):
+            tensors, code = salvage(message, base, args.follows, args.partial)
             if code != Exit.DONE:
                 # A base may be updated in place, but not by a part of the update.
                 output.refuse_inputs([args.base])
         else:
-            tensors, code = _decode_lazily(message, base, args.threads, progress), Exit.DONE
+            tensors, code = _decode_lazily(message, base, args, progress), Exit.DONE
         kind = kind or ("npy" if tensors.structure == "tensor" else "safetensors")
         with output.open(seekable=True) as target:
             WRITERS[kind](target, tensors)
@@ -65,11 +65,11 @@ def run(args: argparse.Namespace) -> Exit:
 
 
 def _decode_lazily(
-    message: MessageFile, base: Any, threads: int | None, progress: Progress
+    message: MessageFile, base: Any, args: argparse.Namespace, progress: Progress
 ) -> Checkpoint:
     """Its tensors can be taken once each, in order. Every checksum is checked before the first."""
     info = gw.inspect(message.data, limits=message.limits)
-    if base is not None and not info.base_digest:
+    if base is not None and not is_difference(info):
         say("note: the message is not a difference, so --base is not used")
     specs = {
         str(number) if one.name is None else one.name: TensorSpec.named(one.dtype, one.shape)
@@ -79,7 +79,9 @@ def _decode_lazily(
     # An output is laid out from these sizes before any tensor is decoded.
     if progress.total > message.limits.max_bytes:
         raise message.limits.exceeded("max_bytes", progress.total)
-    reader = gw.Reader(message.file, base=base, limits=message.limits, threads=threads)
+    reader = gw.Reader(
+        message.file, base=base, follows=args.follows, limits=message.limits, threads=args.threads
+    )
 
     def fetch(name: str) -> Array:
         key, array = next(reader)

@@ -40,6 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--base", metavar="FILE", help="send the difference from this checkpoint")
     parser.add_argument(
+        "--follows",
+        metavar="NAME",
+        help="with --base, send positions and new values, for a receiver that holds the state NAME",
+    )
+    parser.add_argument(
+        "--format-version",
+        type=int,
+        choices=(1, 2),
+        help="2 makes an exact difference smaller (default: 1, unless the input needs 2)",
+    )
+    parser.add_argument(
         "--per-tensor",
         action="store_true",
         help="apply a budget to each tensor alone, so that only one is in memory at a time",
@@ -67,6 +78,8 @@ def _rule(text: str) -> tuple[str, gw.Codec]:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.follows is not None and args.base is None:
+        raise Failure("--follows needs --base")
     output = Output(args.output, args.force, keep=[args.input, args.base])
     with (
         Progress("encoding", quiet=args.quiet) as progress,
@@ -81,6 +94,8 @@ def run(args: argparse.Namespace) -> None:
             "seed": args.seed,
             "nonfinite": args.nonfinite,
             "base": None if base is None else base.as_base_of(source.structure),
+            "follows": args.follows,
+            "version": _version(args, source),
             "threads": args.threads,
         }
         tensors = _with_progress(source, progress)
@@ -110,6 +125,13 @@ def _rules(args: argparse.Namespace, source: Checkpoint) -> dict[str, gw.Codec]:
             raise Failure(f"earlier rules take every name that {glob!r} matches: put it first")
     rules.setdefault("*", args.codec)
     return rules
+
+
+def _version(args: argparse.Namespace, source: Checkpoint) -> int | None:
+    """A message is begun before its tensors are read, so the library cannot tell by itself."""
+    if args.format_version or args.follows is None:
+        return args.format_version or source.least_version()
+    return None
 
 
 def _checked_metadata(source: Checkpoint) -> Mapping[str, Any] | None:

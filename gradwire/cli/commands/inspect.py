@@ -58,6 +58,8 @@ def _show_message(info: gw.MessageInfo) -> None:
     show(f"format {info.version}, {held}, {counted(info.size, 'byte')}")
     if info.base_digest:
         show(f"a difference from the base with digest {info.base_digest}")
+    if info.follows is not None:
+        show(f"it follows the state {info.follows!r}")
     if (metadata := metadata_of(info)) != {}:
         text = json.dumps(_as_json(metadata), ensure_ascii=False) if metadata else "unreadable"
         show(f"metadata: {text[:_SHOWN_CHARACTERS]}{'...' if text[_SHOWN_CHARACTERS:] else ''}")
@@ -87,6 +89,8 @@ def _costs(whole: int, indices: int, values: int, count: int) -> list[str]:
 
 
 def _storage(tensor: gw.TensorInfo) -> str:
+    if (earlier := tensor.tied_to) is not None:
+        return f"tied to {earlier!r}" if isinstance(earlier, str) else f"tied to #{earlier}"
     parts = ["base"] if tensor.based else []
     for layer in tensor.layers:
         words = ["/".join(layer.value_blocks)]
@@ -98,6 +102,7 @@ def _storage(tensor: gw.TensorInfo) -> str:
             words.append(f"({'/'.join(layer.coders)})")
         parts.append(" ".join(words))
     text = " + ".join(parts) or "none"
+    text += f", checks of {tensor.checks}" if tensor.checks else ""
     return f"{tensor.transform}: {text}" if tensor.transform else text
 
 

@@ -14,7 +14,7 @@ from ..text import show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="IN.gw", help=options.MESSAGE_HELP)
-    options.add(parser, "--base", "--no-limits", "--quiet")
+    options.add(parser, "--base", "--follows", "--no-limits", "--quiet")
 
 
 def run(args: argparse.Namespace) -> Exit:
@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> Exit:
                     Progress(f"verifying {path}", quiet=args.quiet),
                     open_message(path, args.no_limits) as message,
                 ):
-                    gw.verify(message.data, base=message.base_from(base), limits=message.limits)
+                    held = message.base_from(base)
+                    gw.verify(message.data, base=held, follows=args.follows, limits=message.limits)
             except EXPECTED as error:
                 codes.append(report(error))
             else:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+import gradwire as gw
+
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
@@ -16,10 +18,12 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def named(cls, dtype: str, shape: tuple[int, ...]) -> "TensorSpec":
-        if "bfloat" in dtype or "float8" in dtype:
-            # Importing it teaches NumPy these names, and is too slow to do for every file.
-            import ml_dtypes  # noqa: F401
-        return cls(np.dtype(dtype), tuple(shape))
+        return cls(gw.numpy_dtype(dtype), tuple(shape))
+
+    @property
+    def dtype_name(self) -> str:
+        """A dtype that NumPy lacks is a structure, whose one field has its name."""
+        return self.dtype.names[0] if self.dtype.names else self.dtype.name
 
     @property
     def size(self) -> int:
@@ -64,6 +68,11 @@ class Checkpoint(Mapping[str, Array]):
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs.values())
+
+    def least_version(self) -> int:
+        """The oldest format that has all the dtypes."""
+        samples = [np.empty(0, dtype) for dtype in {spec.dtype for spec in self.specs.values()}]
+        return gw.inspect(gw.encode(samples)).version
 
     def loaded(self) -> "Checkpoint":
         return replace(self, fetch=dict(self).__getitem__)

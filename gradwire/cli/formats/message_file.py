@@ -67,9 +67,13 @@ def open_message(path: str, no_limits: bool) -> Iterator[MessageFile]:
 def read(file: File, no_limits: bool) -> Checkpoint:
     with MessageFile(file, no_limits).refusing_series() as message:
         info = gw.inspect(message.data, limits=message.limits)
-    if info.base_digest:
+    if is_difference(info):
         raise Failure("the message is a difference, not whole tensors: decode it first")
     return Checkpoint.of(gw.decode(message.data, limits=message.limits), metadata_of(info))
+
+
+def is_difference(info: gw.MessageInfo) -> bool:
+    return bool(info.base_digest) or any(tensor.based for tensor in info.tensors)
 
 
 def metadata_of(info: gw.MessageInfo | gw.Salvaged) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import Failure, damaged
@@ -108,6 +109,7 @@ def write_npz(file: File, tensors: Checkpoint) -> None:
 
 
 def _check_dtypes(tensors: Checkpoint) -> None:
-    for name, (dtype, _) in tensors.specs.items():
-        if dtype.name.startswith(("bfloat", "float8")):
+    for name, spec in tensors.specs.items():
+        if not issubclass(spec.dtype.type, np.number | np.bool):
+            dtype = spec.dtype_name
             raise Failure(f"NumPy's files have no {dtype} for {name!r}: write .safetensors or .pt")

@@ -5,27 +5,74 @@ torch. So the format is read and written here, and the tests hold it to that pac
 """
 
 import json
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ..errors import Failure, damaged
 from ..files import File, length_of
+from . import packed
 from .checkpoint import Array, Checkpoint, TensorSpec
 
 _DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64", "BOOL": "bool"},
+    **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
+    **{"F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn"},
+    **{"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PAIRS = "float4_e2m1fn_x2"
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {_PAIRS: "F4"}
 _METADATA = "__metadata__"
 # The format's own cap.
 _MAX_HEADER_BYTES = 100_000_000
 
 
 def read(file: File) -> Checkpoint:
+    specs, starts, metadata = _read_header(file)
+
+    def fetch(name: str) -> Array:
+        file.seek(starts[name])
+        data = np.empty(packed.stored_size(specs[name]), np.uint8)
+        if file.readinto(data) != data.size:  # type: ignore[attr-defined]
+            raise damaged("the file ends in the middle of a tensor")
+        return _tensor(data, specs[name])
+
+    return Checkpoint(specs, fetch, metadata=metadata)
+
+
+@contextmanager
+def mapped(file: File, writable: bool = False) -> Iterator[Checkpoint]:
+    """Tensors that are views of the file, but for those that are unpacked, and then put back."""
+    specs, starts, metadata = _read_header(file)
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+    memory = mmap.mmap(file.fileno(), 0, access=access)
+    whole = np.frombuffer(memory, np.uint8)
+    stored = {name: whole[starts[name] :][: packed.stored_size(specs[name])] for name in specs}
+    tensors = {name: _tensor(stored[name], spec) for name, spec in specs.items()}
+    yield Checkpoint(specs, tensors.__getitem__, metadata=metadata)
+    if writable:
+        for name, spec in specs.items():
+            if spec.dtype_name in packed.BITS:
+                stored[name][:] = packed.pack(name, tensors[name], spec)
+        memory.flush()
+
+
+def _tensor(data: Array, spec: TensorSpec) -> Array:
+    try:
+        return packed.unpack(data, spec).view(spec.dtype).reshape(spec.shape)
+    except ValueError:
+        raise damaged(f"no array has the shape {spec.shape}") from None
+
+
+def _read_header(file: File) -> tuple[dict[str, TensorSpec], dict[str, int], dict[str, Any]]:
+    """Each tensor's form and place in the file, and the metadata of a `Checkpoint`."""
+    file.seek(0)
     length = int.from_bytes(file.read(8), "little")
     if length > min(_MAX_HEADER_BYTES, length_of(file) - 8):
         raise damaged(f"the safetensors header claims {length:,} bytes: the file is cut or damaged")
@@ -34,24 +81,14 @@ def read(file: File) -> Checkpoint:
     except (ValueError, RecursionError) as error:
         raise damaged(f"the safetensors header is not valid JSON: {error}") from None
     metadata = header.pop(_METADATA, None)
-    if metadata is not None and not _is_text_map(metadata):
+    if metadata is not None and not is_text_map(metadata):
         raise damaged(f"the safetensors header's {_METADATA} is not a map of text to text")
     specs, starts = {}, {}
     for name, entry in header.items():
         specs[name], starts[name] = _entry(name, entry)
     _check_cover(specs, starts, length_of(file) - 8 - length)
-
-    def fetch(name: str) -> Array:
-        file.seek(8 + length + starts[name])
-        spec, data = specs[name], np.empty(specs[name].nbytes, np.uint8)
-        if file.readinto(data) != spec.nbytes:  # type: ignore[attr-defined]
-            raise damaged("the file ends in the middle of a tensor")
-        try:
-            return data.view(spec.dtype).reshape(spec.shape)
-        except ValueError:
-            raise damaged(f"no array has the shape {spec.shape}") from None
-
-    return Checkpoint(specs, fetch, metadata={"safetensors": metadata} if metadata else {})
+    starts = {name: 8 + length + start for name, start in starts.items()}
+    return specs, starts, {"safetensors": metadata} if metadata else {}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -63,7 +100,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _is_text_map(value: object) -> bool:
+def is_text_map(value: object) -> bool:
     return isinstance(value, dict) and all(type(x) is str for x in (*value, *value.values()))
 
 
@@ -75,7 +112,9 @@ def _entry(name: str, entry: object) -> tuple[TensorSpec, int]:
             if code not in _DTYPES:
                 raise Failure(f"tensor {name!r} has the dtype {code!r}, which gradwire lacks")
             spec = TensorSpec.named(_DTYPES[code], tuple(shape))
-            if len(shape) > 64 or spec.nbytes != end - start:
+            if code == "F4" and shape and shape[-1] % 2 == 0:
+                spec = TensorSpec.named(_PAIRS, (*shape[:-1], shape[-1] // 2))
+            if len(shape) > 64 or packed.stored_bits(spec) != 8 * (end - start):
                 raise damaged(f"the shape of tensor {name!r} does not fit its {end - start} bytes")
             return spec, start
     raise damaged(f"the safetensors header's entry for {name!r} is malformed")
@@ -83,10 +122,10 @@ def _entry(name: str, entry: object) -> tuple[TensorSpec, int]:
 
 def _check_cover(specs: dict[str, TensorSpec], starts: dict[str, int], available: int) -> None:
     end = 0
-    for name in sorted(specs, key=lambda name: (starts[name], specs[name].nbytes)):
+    for name in sorted(specs, key=lambda name: (starts[name], specs[name].size)):
         if starts[name] != end:
             raise damaged(f"tensor {name!r} overlaps another, or follows a gap")
-        end += specs[name].nbytes
+        end += packed.stored_size(specs[name])
     if end != available:
         raise damaged(f"the header describes {end:,} bytes of tensors, and {available:,} follow it")
 
@@ -98,17 +137,27 @@ def write(file: File, tensors: Checkpoint) -> None:
     # Wider elements lie first, so that each tensor is aligned for readers that map the file.
     starts, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
-        starts[name], end = end, end + specs[name].nbytes
+        starts[name], end = end, end + packed.stored_size(specs[name])
     metadata = tensors.metadata.get("safetensors")
-    header: dict[str, Any] = {_METADATA: metadata} if _is_text_map(metadata) else {}
+    header: dict[str, Any] = {_METADATA: metadata} if is_text_map(metadata) else {}
     for name, spec in specs.items():
-        if spec.dtype.name not in _CODES:
-            raise Failure(f"safetensors has no {spec.dtype} for {name!r}: write .npz or .pt")
-        span = starts[name], starts[name] + spec.nbytes
-        header[name] = {"dtype": _CODES[spec.dtype.name], "shape": spec.shape, "data_offsets": span}
+        span = starts[name], starts[name] + packed.stored_size(spec)
+        header[name] = {**_described(name, spec), "data_offsets": span}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in specs:
         file.seek(8 + len(text) + starts[name])
-        file.write(tensors[name].ravel().view(np.uint8).data)
+        file.write(packed.pack(name, tensors[name], specs[name]).data)
+
+
+def _described(name: str, spec: TensorSpec) -> dict[str, Any]:
+    dtype, shape = spec.dtype_name, spec.shape
+    if dtype not in _CODES:
+        others = ".npz or .pt" if dtype == "complex128" else ".pt"
+        raise Failure(f"safetensors has no {dtype} for {name!r}: write {others}")
+    if packed.stored_bits(spec) % 8 or (dtype == _PAIRS and not shape):
+        raise Failure(f"safetensors cannot pack {name!r}, a {dtype} of shape {shape}, into bytes")
+    if dtype == _PAIRS:
+        shape = (*shape[:-1], 2 * shape[-1])
+    return {"dtype": _CODES[dtype], "shape": shape}

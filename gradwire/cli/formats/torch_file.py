@@ -35,7 +35,7 @@ def read(file: File) -> Checkpoint:
     for name, tensor in tensors.items():
         try:
             specs[name] = TensorSpec.named(str(tensor.dtype).removeprefix("torch."), tensor.shape)
-        except (TypeError, RuntimeError):
+        except (gw.InputError, RuntimeError):
             raise Failure(f"{name!r} is a kind of {tensor.dtype} that gradwire lacks") from None
 
     def fetch(name: str) -> Array:
