@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from contextlib import suppress
 
 import gradwire as gw
 
@@ -12,7 +11,9 @@ from .manifest import (
     DATA_NAME,
     MANIFEST_NAME,
     MANIFESTS,
+    SNAPSHOT,
     Manifest,
+    Step,
     manifest_path,
     newest_number,
     read_manifest,
@@ -57,11 +58,13 @@ class Log:
             raise _conflict(number)
 
     def is_intact(self) -> bool:
-        """Whether the last snapshot, and the patches since, still have their folders."""
-        if self.manifest is None:
+        """Whether the last snapshot still has its files, and the patches since their folders."""
+        if self.manifest is None or not (entries := since_snapshot(self.manifest.chain)):
             return False
-        needed = {entry.id for entry in since_snapshot(self.manifest.chain)}
-        return needed <= set(self._store.names(DATA))
+        folder, step = entries[0].folder, Step(SNAPSHOT, entries[0].id)
+        files = {f"{folder}/{name}" for name in self._store.names(folder)}
+        whole = all(step.path(part) in files for part in range(len(self.manifest.layout.parts)))
+        return whole and {entry.id for entry in entries} <= set(self._store.names(DATA))
 
     def commit(self, manifest: Manifest) -> None:
         number, data = manifest.newest.number, manifest.to_bytes()
@@ -70,11 +73,15 @@ class Log:
         if self.number != number - 1:
             raise StoreError(f"an earlier attempt has become revision {self.number}: try again")
         self._attempted = manifest
-        # A client that repeats a request can meet its own file.
-        with suppress(FileExistsError):
+        failure: Exception = StoreError(f"the store did not keep {manifest_path(number)}")
+        try:
             self._store.write(manifest_path(number), data, exclusive=True)
-        found = self._read(number)
-        if found is None or found.newest.id != manifest.newest.id:
+        except OSError as error:
+            # Stores differ in how they refuse, and a request that is repeated meets its own file.
+            failure = error
+        if (found := self._read(number)) is None:
+            raise failure
+        if found.newest.id != manifest.newest.id:
             raise _conflict(number)
         self.manifest, self.number = found, number
 

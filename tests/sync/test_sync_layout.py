@@ -1,6 +1,9 @@
 """How tensors are cut, and what is made of a manifest that is not as it should be."""
 
+import hashlib
 import json
+from itertools import pairwise, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,3 +107,41 @@ def test_a_new_publisher_gets_past_a_damaged_manifest(place):
     with pytest.warns(gw.GradwireWarning):
         assert place.publisher().publish(model(1)) == 2
     assert (subscriber.update(), bits(subscriber.weights)) == (2, bits(model(1)))
+
+
+@pytest.mark.parametrize("base", [True, False])
+def test_a_store_can_be_read_from_its_documentation_alone(place, base):
+    """The layout is permanent, so this uses none of gradwire.sync to read it."""
+    states, publisher, root = history(2), place.publisher(base=base), Path(place.url)
+    for state in states:
+        publisher.publish(state | {"head": state["embedding"]}, {"a": 1}, files={"f": b"text"})
+    data = (root / "revisions/000000000002.gw").read_bytes()
+    contents = {name: array.tobytes() for name, array in gw.decode(data).items()}
+    first, second = json.loads(contents["history"])
+    old, new = (f"{entry['number']:012}-{entry['token']}" for entry in (first, second))
+    assert gw.inspect(contents["metadata"]).metadata == {"a": 1}
+    files = (root / "data" / old / "files.gw").read_bytes()
+    assert gw.decode(files)["f"].tobytes() == b"text"
+    assert gw.inspect(data).metadata == {
+        "store": 1,
+        "id": new,
+        "series": first["token"],
+        "files": [1, hashlib.sha256(files).hexdigest()],
+    }
+    parts, size = [], 0
+    for number, path in enumerate(sorted((root / "data" / old).glob("snapshot-*"))):
+        patch = (root / "data" / new / f"patch-{number:05}.gw").read_bytes()
+        assert gw.inspect(patch).metadata == {"part": f"{new}/patch-{number:05}"}
+        parts.append(gw.decode(patch, base=gw.load(path), follows=None if base else old))
+        size += len(patch)
+    assert (first["patch"], second["patch"], second["snapshot"]) == (None, size, None)
+    assert second["base"] is base
+    checks = np.array([gw.checksum(cell) for part in parts for cell in part.values()], "<u4")
+    assert second["digest"] == hashlib.sha256(checks).hexdigest()[:32]
+    found = {}
+    for names, dtype, cuts, places in json.loads(contents["tensors"]):
+        whole = np.empty([axis[-1] for axis in cuts], gw.numpy_dtype(dtype))
+        for cell, part in zip(product(*map(pairwise, cuts)), places, strict=True):
+            whole[tuple(slice(*ends) for ends in cell)] = parts[part][names[0]]
+        found |= dict.fromkeys(names, whole)
+    assert bits(found) == bits(states[1] | {"head": states[1]["embedding"]})

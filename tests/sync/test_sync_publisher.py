@@ -59,9 +59,9 @@ def test_a_publisher_goes_on_after_a_failed_write(place, monkeypatch, failing, w
         if written or failing not in path:
             write(path, data, **options)
         if failing in path:
-            raise TimeoutError
+            raise KeyboardInterrupt
 
-    with monkeypatch.context() as patched, pytest.raises(TimeoutError):
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(publisher._store, "write", fail)
         publisher.publish(states[1])
     count = 2 if written and failing == "revisions" else 1
@@ -69,6 +69,23 @@ def test_a_publisher_goes_on_after_a_failed_write(place, monkeypatch, failing, w
     assert publisher.publish(states[2]) == count + 1
     assert newest(place) == (count + 1, bits(states[2]))
     assert place.revisions_with("snapshot") == [1]
+
+
+def test_a_write_that_is_reported_as_failed_counts_only_if_it_arrived(place, monkeypatch):
+    publisher = place.publisher()
+    write, arrives = publisher._store.write, [True, False]
+
+    def time_out(path, data, exclusive=False):
+        if not exclusive or arrives.pop():
+            write(path, data)
+        if exclusive:
+            raise TimeoutError
+
+    monkeypatch.setattr(publisher._store, "write", time_out)
+    with pytest.raises(TimeoutError):
+        publisher.publish(model(0))
+    assert publisher.publish(model(1)) == 1
+    assert newest(place) == (1, bits(model(1)))
 
 
 def test_two_publishers_are_detected_where_a_name_can_be_overwritten(place, monkeypatch):
@@ -93,12 +110,14 @@ def test_two_publishers_are_detected_where_a_name_can_be_overwritten(place, monk
     assert (subscriber.update(), bits(subscriber.weights)) == (3, bits(states[4]))
 
 
-@pytest.mark.parametrize("lost", ["everything", "data", "manifest"])
+@pytest.mark.parametrize("lost", ["everything", "data", "a part", "manifest"])
 def test_a_running_publisher_mends_a_store(place, lost):
     states, publisher = history(3), place.publisher()
     publisher.publish(states[0]), publisher.publish(states[1])
     if lost == "manifest":
         place.flip(f"{place.root}/revisions/000000000002.gw")
+    elif lost == "a part":
+        place.fs.rm(place.files("snapshot")[-1])
     else:
         place.fs.rm(place.root + "/data" * (lost == "data"), recursive=True)
     assert publisher.publish(states[2]) == 3

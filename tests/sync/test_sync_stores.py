@@ -102,7 +102,8 @@ def test_what_a_failed_publisher_left_is_no_revision_and_is_removed(place, monke
     assert (subscriber.update(), place.revisions_with("snapshot")) == (1, [1, 2])
     assert place.publisher().publish(states[2]) == subscriber.update() == 2
     assert bits(subscriber.weights) == bits(states[2])
-    assert (place.revisions_with("snapshot"), len(place.fs.ls(f"{place.root}/data"))) == ([1], 2)
+    assert place.revisions_with("snapshot") == [1]
+    assert len({path.rpartition("/")[0] for path in place.files("patch")}) == 1
 
 
 def test_a_subscriber_whose_files_are_pruned_plans_again(place):
