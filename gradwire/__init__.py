@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from .methods.context import Context
     from .methods.rules import CodecLike, Rule, codec_for, match_rules
     from .methods.stage import Codec, Quantizer, Selector
-    from .read.accumulator import Accumulator
+    from .read.accumulator import Accumulator, Added
     from .read.inspection import Field, LayerInfo, MessageInfo, TensorInfo, annotate, inspect
     from .read.salvage.recover import salvage
     from .read.salvage.result import LostBytes, LostTensors, PartialTensor, Salvaged
@@ -53,7 +53,7 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that a program that only decodes never imports a method.
 _LATER = {
-    "read.accumulator": ("Accumulator",),
+    "read.accumulator": ("Accumulator", "Added"),
     "write.feedback.encoder": ("Encoder", "Pending"),
     "write.feedback.state": ("Stats", "Totals"),
     "write.atomic": ("AtomicFile",),
@@ -72,7 +72,7 @@ _LATER = {
 __all__ = ["Limits", "Sparse", "decode", "encode", "simd_level", "verify"]
 __all__ += ["AtomicFile", "Decoder", "Reader", "Writer", "load", "save"]
 __all__ += ["Change", "Patch", "checksum", "numpy_dtype"]
-__all__ += ["Accumulator", "Encoder", "Pending", "Stats", "Totals"]
+__all__ += ["Accumulator", "Added", "Encoder", "Pending", "Stats", "Totals"]
 __all__ += ["Codec", "CodecLike", "Rule", "catalog", "check_codec", "codec_for", "match_rules"]
 __all__ += ["Coder", "Context", "Quantizer", "Selector", "register_coder", "register_method"]
 __all__ += ["Field", "LayerInfo", "MessageInfo", "TensorInfo", "annotate", "inspect"]

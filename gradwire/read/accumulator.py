@@ -11,12 +11,13 @@ import sys
 import threading
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._kernels import ieee
 from ..errors import InputError, MismatchError, NonFiniteError
+from ..format.base import Base
 from ..format.parser import StoredTensor, as_bytes
 from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import refuse
@@ -29,11 +30,20 @@ from ..tensors.structure import MAPPING, Key, pack
 from ..threads import thread_count
 from .batches import build_small
 from .decode import parse
+from .differences import DifferenceSum, copy_of_base
 from .reconstruct import TensorDecoder
 from .sums import HostSum, Maximum, SmallSum, Sum, host_reals
 
 # Beyond this many elements, torch's threads make up for the cost of calling it.
 _SMALL = 1 << 16
+
+
+class Added(NamedTuple):
+    """The 2-norm of a message's floats, or of their difference from the base, before any clipping.
+    It is None under `nonfinite="keep"`, which looks at no value."""
+
+    norm: float | None
+    clipped: bool
 
 
 class Accumulator:
@@ -43,6 +53,9 @@ class Accumulator:
     the range. Integer and bool tensors are counters and flags, which no average suits: the result
     is their elementwise maximum over the messages, whatever the weights. With `max_norm`, a message
     whose floats have a greater 2-norm is scaled down to it first.
+
+    With `base`, every message must be a difference from exactly those tensors, so a stale update is
+    refused. Norms and clipping then apply to the difference.
 
     With `partial`, a message may leave tensors out, and results hold only those that have come.
     With `nonfinite="keep"`, NaN and infinity are added like any value, and sums may overflow.
@@ -55,6 +68,7 @@ class Accumulator:
         self,
         like: Any,
         *,
+        base: Any = None,
         max_norm: float | None = None,
         limits: Limits | None = None,
         threads: int | None = None,
@@ -74,6 +88,9 @@ class Accumulator:
         self._max_norm = None if max_norm is None else float(max_norm)
         self._finite, self._on_device = nonfinite == "raise", on_device
         self._limits, self._threads = limits_or_default(limits, True), thread_count(threads)
+        if base is not None and on_device:
+            raise InputError("an Accumulator with a base keeps its sums on the host, not on_device")
+        self._base: Base | None = None if base is None else copy_of_base(base, self._expected)
         self._sums = {key: self._new(key, to) for key, to in self._expected.converters().items()}
         # A copy lets go of the caller's tensors.
         self._expected = copy.copy(self._expected)
@@ -107,7 +124,7 @@ class Accumulator:
             self._changing = False
 
     @ieee
-    def add(self, data: Buffer, weight: float = 1.0) -> None:
+    def add(self, data: Buffer, weight: float = 1.0) -> Added:
         """Raises, and changes nothing, if the message is damaged, mismatched or not finite.
 
         An interrupted call adds all of the message or none, as `count` then shows, or else leaves
@@ -122,10 +139,10 @@ class Accumulator:
             if values is None or (own.needs_dense and positions is not None):
                 positions, values = self._decoded(tensor, own.needs_dense)
             entries[tensor.key] = own.convert(positions, values.ravel())
-        self._add(entries, weight, spread)
+        return self._add(entries, weight, spread)
 
     @ieee
-    def add_tensors(self, tensors: Any, weight: float = 1.0) -> None:
+    def add_tensors(self, tensors: Any, weight: float = 1.0) -> Added:
         """As `add` of their lossless message, without encoding one."""
         weight, found = _checked_weight(weight), Expected(tensors)
         self._expected.check_structure(found.structure)
@@ -133,28 +150,38 @@ class Accumulator:
             self._expected.check(key, *form)
         self._expected.check_complete(set(found.forms))
         entries = {key: self._sums[key].read(key, one) for key, one in found.tensors.items()}
-        self._add(entries, weight, None)
+        return self._add(entries, weight, None)
 
     @ieee
-    def sum(self, *, reset: bool = False) -> Any:
+    def sum(self, *, reset: bool = False, difference: bool = False) -> Any:
         """The weighted sum, in float32 or wider so that it does not overflow a narrow dtype.
 
         `reset` also empties the accumulator, which saves a copy of the sums on a device.
+        `difference` leaves the base out of the floats.
         """
         with self._lock:
             self._check_whole()
-            results = self._results(lambda own: own.total(reset))
+            self._check_difference(difference)
+            results = self._results(
+                lambda own: (
+                    own.total_with_base(self._weight)
+                    if isinstance(own, DifferenceSum) and not difference
+                    else own.total(reset)
+                )
+            )
             if reset:
                 self.reset()
             return results
 
     @ieee
-    def mean(self, over: str = "all") -> Any:
+    def mean(self, over: str = "all", *, difference: bool = False) -> Any:
         """The sum over the total weight, in the dtypes of `like`.
 
         With `over="senders"`, each entry is divided by the weight of the messages in which it is
         not zero. Transformed and low-rank layers touch every entry, so they are refused.
+        `difference` leaves the base out of the floats, and gives them in float32 or wider.
         """
+        self._check_difference(difference)
         if over not in ("all", "senders"):
             raise InputError(f"over must be 'all' or 'senders', not {over!r}")
         if over == "senders" and self._on_device:
@@ -167,7 +194,13 @@ class Accumulator:
                 why = "a transformed or low-rank layer has no senders for single entries"
                 raise InputError(f"mean(over='senders') cannot be taken: {why}").at(self._spread)
             weight = self._weight if over == "all" else None
-            return self._results(lambda own: own.mean(weight, self._finite))
+            return self._results(
+                lambda own: (
+                    own.mean_with_base(weight, self._finite)
+                    if isinstance(own, DifferenceSum) and not difference
+                    else own.mean(weight, self._finite)
+                )
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # Sums change in place, so even a shallow copy needs its own.
@@ -183,7 +216,11 @@ class Accumulator:
 
     def _new(self, key: Key, to_result: Converter) -> Sum:
         like, (dtype, shape) = self._expected.tensors[key], self._expected.forms[key]
+        if dtype.version > 1:
+            raise InputError(f"{dtype.name} is only carried, and cannot be added up").at(key)
         summed = dtype.is_float or dtype.numpy.kind == "c"
+        if self._base and summed:
+            return DifferenceSum(dtype, shape, to_result, self._base.find(key, dtype, shape))
         if not self._on_device:
             return (HostSum if summed else Maximum)(dtype, shape, to_result)
         if not is_torch(like):
@@ -201,21 +238,29 @@ class Accumulator:
             why = "a call was interrupted while it changed the sums"
             raise InputError(f"the accumulator may hold part of a message, since {why}: reset() it")
 
+    def _check_difference(self, difference: bool) -> None:
+        if difference and not self._base:
+            raise InputError("difference=True needs an Accumulator that was given a base")
+
     def _parsed(self, data: memoryview) -> list[StoredTensor]:
         try:
-            return parse(data, self._limits, "entries", self._expected)[1]
+            tensors = parse(data, self._limits, "entries", self._expected, self._base)[1]
         except MismatchError as error:
-            if error.refusal != "base-digest":
+            if error.refusal != "state":
                 raise
-            why = "the message is a difference from a base, which an Accumulator cannot add"
-            raise refuse("base-digest", why) from None
+            raise refuse("state", "an Accumulator cannot add changes to a named state") from None
+        for tensor in tensors if self._base else ():
+            if not tensor.header.based:
+                why = "the message is no difference, so nothing shows which base it was made from"
+                raise MismatchError(why).at(tensor.key)
+        return tensors
 
     def _decoded(self, tensor: StoredTensor, dense: bool) -> tuple[Array | None, Array]:
-        found = TensorDecoder(tensor, None, dense, self._threads).finish()
+        found = TensorDecoder(tensor, self._base, dense, self._threads).finish()
         return (found.indices, found.values) if isinstance(found, Sparse) else (None, found)
 
-    def _add(self, entries: dict[Key, tuple[Any, Any]], weight: float, spread: Key | None) -> None:
-        tops, clipping = self._measure(entries) if self._finite else ({}, 1.0)
+    def _add(self, entries: dict[Key, tuple[Any, Any]], weight: float, spread: Key | None) -> Added:
+        tops, norm, clipping = self._measure(entries) if self._finite else ({}, None, 1.0)
         factor = weight * clipping
         with self._lock:
             self._check_whole()
@@ -241,9 +286,13 @@ class Accumulator:
             self._bounds, self._count, self._weight = bounds, self._count + 1, total
             self._spread = spread if self._spread is None else self._spread
             self._changing = False
+        return Added(norm, clipping < 1)
 
-    def _measure(self, entries: dict[Key, tuple[Any, Any]]) -> tuple[dict[Key, float], float]:
-        """Each float tensor's largest magnitude, and the factor that `max_norm` asks for."""
+    def _measure(
+        self, entries: dict[Key, tuple[Any, Any]]
+    ) -> tuple[dict[Key, float], float, float]:
+        """Each float tensor's largest magnitude, their norm, and the factor that `max_norm` asks
+        for."""
         tops, found = {}, []
         for key, (_, values) in entries.items():
             if self._sums[key].summed:
@@ -253,15 +302,13 @@ class Accumulator:
                 except NonFiniteError:
                     why = "the message holds NaN or infinity, and was not added"
                     raise NonFiniteError(why).at(key) from None
-                if self._max_norm:
-                    found.append(moments(reals))
-        if not self._max_norm:
-            return tops, 1.0
+                found.append(moments(reals))
         unit = max((one.unit for one in found), default=1.0)
         norm = math.sqrt(
             math.fsum(one.squares * (one.unit / unit) * (one.unit / unit) for one in found)
         )
-        return tops, min(1.0, self._max_norm / unit / norm) if norm else 1.0
+        clipping = min(1.0, self._max_norm / unit / norm) if norm and self._max_norm else 1.0
+        return tops, norm * unit, clipping
 
     def _results(self, result_of: Callable[[Sum], Any]) -> Any:
         keys = [key for key in self._sums if key in self._bounds or not self._expected.partial]

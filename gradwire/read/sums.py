@@ -68,8 +68,11 @@ class Sum(ABC):
         """Over `weight`, or over each entry's senders. `finite` says that all the sums are."""
         return self.total(False)
 
-    def _divided(self, sums: Array, weight: float | Array, finite: bool) -> Array:
-        """Flat real sums over their weight, in the tensor's dtype."""
+    def _divided(
+        self, sums: Array, weight: float | Array, finite: bool, dtype: DType | None = None
+    ) -> Array:
+        """Flat real sums over their weight, in this dtype or else the tensor's."""
+        dtype = dtype or self.dtype
         with np.errstate(over="ignore", invalid="ignore"):
             if isinstance(weight, float):
                 # Messages that left this tensor out can take the weight beyond float32.
@@ -79,10 +82,10 @@ class Sum(ABC):
             # Rounding can lift a mean of the very largest values past them.
             native.clamp(mean)
             mean = mean if mean.dtype == self.working else saturated(mean, self.working)
-            mean = narrow(mean, self.dtype)
+            mean = narrow(mean, dtype)
             if not finite:
                 np.copyto(mean, sums, "unsafe", where=~np.isfinite(sums))
-        return mean.view(self.dtype.numpy)
+        return mean.view(dtype.numpy)
 
 
 class HostSum(Sum):
@@ -116,14 +119,18 @@ class HostSum(Sum):
             native.accumulate(values, positions, 0.0, weight, self._pairs)
 
     def total(self, shared: bool) -> Any:
-        sums = self._pairs[:, 0].copy()
-        values = sums.view(f"c{2 * sums.itemsize}") if self.parts == 2 else sums
-        return self.to_result(values.reshape(self.shape))
+        return self._result(self._pairs[:, 0].copy())
 
     def mean(self, weight: float | None, finite: bool) -> Any:
-        sums, senders = self._pairs.T
-        divisor = weight or np.repeat(senders[:: self.parts], self.parts)
-        return self.to_result(self._divided(sums, divisor, finite).reshape(self.shape))
+        mean = self._divided(self._pairs[:, 0], self._divisor(weight), finite)
+        return self.to_result(mean.reshape(self.shape))
+
+    def _divisor(self, weight: float | None) -> float | Array:
+        return weight or np.repeat(self._pairs[:: self.parts, 1], self.parts)
+
+    def _result(self, reals: Array) -> Any:
+        values = reals.view(f"c{2 * reals.itemsize}") if self.parts == 2 else reals
+        return self.to_result(values.reshape(self.shape))
 
 
 class SmallSum(Sum):
