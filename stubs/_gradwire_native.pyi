@@ -655,6 +655,20 @@ def rice_encode(symbols: _Buffer, width: int, shift: int, out: _Buffer) -> int:
 def rice_decode(data: _Buffer, width: int, shift: int, symbols: _Buffer) -> int:
     """Fills `symbols`, and refuses data that they do not use up exactly."""
 
+# api/runs.h
+
+def decode_run(
+    body: _Buffer,
+    fields: NDArray[np.uint64 | np.int64],
+    scratch: _Buffer,
+    symbols: _Buffer,
+) -> int:
+    """`fields` has each stream's count, and then its own fields. Gives 0 if a stream breaks a rule,
+    or needs a coder or memory that this lacks, and leaves those to the caller."""
+
+def decode_run_scratch(bytes: int) -> int:
+    """For symbols of this many bytes."""
+
 # api/scales.h
 
 CONTEXTS_FROM: int

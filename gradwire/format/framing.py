@@ -60,7 +60,7 @@ def start_message(
     preamble: Preamble,
     metadata: bytes | None,
     digest: bytes | None,
-    state: bytes | None,
+    state: bytes | None = None,
 ) -> ChainWriter:
     chain = ChainWriter(write, preamble)
     for kind, body in (records.METADATA, metadata), (records.BASE, digest), (records.STATE, state):

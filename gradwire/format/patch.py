@@ -1,6 +1,6 @@
 """Between the segments of a `replace` or `offset` layer and the changes that they make."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -44,8 +44,10 @@ def _find_changes(
     positions: Exponent, block: StepsBlock, base: Array, origin: int
 ) -> tuple[Changes, int]:
     count, ends = positions.count, np.array(list(accumulate(positions.counts)), I64)
-    gaps = np.concatenate([one.symbols() for one in positions.gaps], dtype=U32)
-    planes = np.concatenate([one.symbols() for one in block.planes])
+    gaps, planes = (
+        positions.gaps.symbols(count, U32),
+        block.planes.symbols(count * base.itemsize, U8),
+    )
     lists = np.empty(count, U32), np.empty(count, base.dtype), np.empty(count, base.dtype)
     first = positions.start - origin
     found = native.find_changes(base, first, positions.bounds, ends, gaps, planes, *lists)
@@ -64,13 +66,14 @@ def write_by_class(changes: Changes, keys: Array, start: int, size: int, coder: 
     ends, gaps = np.empty(len(bounds) + 1, I64), np.empty(new.size, U32)
     planes = np.empty(new.nbytes, U8)
     native.sort_by_class(keys, start - origin, offsets, old, new, bounds, ends, gaps, planes)
-    counts = np.diff(ends, prepend=0)
+    counts = [end - start for start, end in pairwise([0, *ends.tolist()])]
+    plane_ends = np.array(list(accumulate(n for n in counts for _ in range(new.itemsize))), I64)
     return b"".join(
         [
             segment_fields(start, keys.size, size, Exponent.id, StepsBlock.id, new.size),
             bytes((ends.size, *bounds)),
-            *map(varint, counts[:-1].tolist()),
+            *map(varint, counts[:-1]),
             *write_streams(gaps, ends, GAP_BITS, coder, decaying=True),
-            *write_streams(planes, counts.repeat(new.itemsize).cumsum(), 8, coder, decaying=True),
+            *write_streams(planes, plane_ends, 8, coder, decaying=True),
         ]
     )

@@ -292,7 +292,7 @@ def test_inspect_and_annotate_account_for_every_byte(codec):
 
 
 def test_a_newer_receiver_gets_the_newest_version_known():
-    assert gw.inspect(gw.encode(TENSORS, version=7)).version == 1
+    assert gw.inspect(gw.encode(TENSORS, version=7)).version == 2
 
 
 def test_codec_for_follows_the_rules():

@@ -236,7 +236,7 @@ def test_limits_cost_only_the_tensors_that_pass_them():
 
 
 def test_a_newer_format_is_refused():
-    for data in records.Chain(records.preamble(1, version=2)).end(), records.message([(9, b"")]):
+    for data in records.Chain(records.preamble(1, version=3)).end(), records.message([(9, b"")]):
         with pytest.raises(gw.UnsupportedError):
             gw.salvage(data)
 

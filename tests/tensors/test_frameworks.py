@@ -67,7 +67,7 @@ def test_autograd_notices_a_parameter_that_was_decoded_into(torch):
 
 
 def test_tensors_with_no_readable_values_are_input_errors(torch):
-    for tensor in torch.zeros(3, device="meta"), torch.zeros(3, dtype=torch.float8_e4m3fnuz):
+    for tensor in torch.zeros(3, device="meta"), torch.empty(3, dtype=torch.uint3):
         with pytest.raises(gw.InputError, match="'t'"):
             gw.encode({"t": tensor})
 

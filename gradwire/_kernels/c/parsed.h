@@ -126,7 +126,7 @@ static const stream *load_stream(loader *l, uint64_t count, size_t item, bool ne
     return s;
 }
 
-static void load_block(loader *l, segment *s) {
+INLINE void load_block(loader *l, segment *s) {
     const uint64_t count = s->count;
     const stream **streams = s->streams;
     if (s->block == RAW) {
@@ -161,7 +161,7 @@ static void load_block(loader *l, segment *s) {
     }
 }
 
-static void load_segment(loader *l, segment *s) {
+INLINE void load_segment(loader *l, segment *s) {
     enum { LAYER, START, SPAN, COUNT, ENCODING, LAST, KIND, BLOCK, ORIGIN, OWN_FIELDS = 13 };
     uint64_t own[OWN_FIELDS];
     for (size_t k = 0; k < OWN_FIELDS; k++) own[k] = field(l);

@@ -3,13 +3,14 @@
 #include "steps.h"
 
 /* So many keys stand for the range, and at most so many changes for all. */
-enum { KEY_SAMPLE = 1 << 15, CHANGE_SAMPLE = 1 << 15, RUN = 16 };
+enum { KEY_SAMPLE = 1 << 14, CHANGE_SAMPLE = 1 << 15, RUN = 16 };
 /* Steps are told apart by their length in bits, and each of the last lengths takes several. */
 enum { LENGTHS = 24 };
 /* A class costs its fields and tables, in bits; and a pass over the keys at both ends, for which it
  * must save a bit in so many elements. */
 enum { CLASS_BITS = 130, ELEMENTS_PER_BIT = 1 << 13 };
-enum { MOST_CHOSEN = 10 };
+/* Fewer changes could not pay for a second class. */
+enum { MOST_CHOSEN = 10, FEWEST_CHANGES = 32 };
 
 typedef struct {
     float members, changes, lengths[LENGTHS];
@@ -65,6 +66,7 @@ INLINE int64_t count_changes(int size, const void *old, const void *new, size_t 
 int64_t gw_choose_classes(bytes_in keys, items_in old, items_in new, bytes_out bounds) {
     REQUIRE(keys.n && old.n && new.n == old.n &&new.item == old.item);
     REQUIRE(bounds.n >= GW_MOST_CLASSES - 1);
+    if (old.n < FEWEST_CHANGES) return 0;
     const float worth = CLASS_BITS + (float)keys.n / ELEMENTS_PER_BIT;
     class classes[KEYS];
     memset(classes, 0, sizeof classes);

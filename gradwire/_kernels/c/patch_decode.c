@@ -12,10 +12,11 @@ typedef struct {
     uint64_t member; /* of its next change */
 } class;
 
-/* The changes of one chunk: a bit for each, and its step at its place. */
+/* The changes of one chunk: a bit for each, a flag for each word that has any, and each one's step
+ * at its place. */
 typedef struct {
     uint64_t masks[WORDS];
-    _Alignas(64) uint8_t steps[8 * CHUNK];
+    _Alignas(64) uint8_t flags[WORDS], steps[8 * CHUNK];
 } marks;
 
 /* The place of set bit number `rank`, which exists. */
@@ -29,14 +30,14 @@ INLINE size_t place_of(const members *m, size_t k, uint32_t member) {
     size_t w = 0;
     UNROLL for (int level = 5; level >= 0; level--) w +=
         (size_t)(m->before[k][w + (1u << level)] <= member) << level;
-    return 64 * w + select_bit(m->masks[k][w], member - m->before[k][w]);
+    return 64 * w + select_bit(mask_of(m, k, w), member - m->before[k][w]);
 }
 
 INLINE void mark_class(int size, bool listed, const members *m, size_t k, size_t n, class *c,
                        marks *out) {
     uint16_t places[CHUNK];
     for (size_t w = 0, i = 0; listed && 64 * w < n; w++)
-        for (uint64_t mask = m->masks[k][w]; mask; mask &= mask - 1)
+        for (uint64_t mask = mask_of(m, k, w); mask; mask &= mask - 1)
             places[i++] = (uint16_t)(64 * w + (size_t)__builtin_ctzll(mask));
     class own = *c;
     while (own.member < m->before[k][WORDS]) {
@@ -45,7 +46,8 @@ INLINE void mark_class(int size, bool listed, const members *m, size_t k, size_t
         uint64_t step = 0;
         UNROLL for (int b = 0; b < size; b++) step |= (uint64_t)own.planes[b * own.count + own.done]
                                                       << 8 * b;
-        out->masks[at / 64] |= 1ull << at % 64, store(size, out->steps, at, step);
+        out->masks[at / 64] |= 1ull << at % 64, out->flags[at / 64] = 1;
+        store(size, out->steps, at, step);
         own.member = ++own.done < own.count ? own.member + 1 + own.gaps[own.done] : UINT64_MAX;
     }
     *c = own;
@@ -58,28 +60,28 @@ INLINE int64_t find_changes(int size, items_in base, size_t first, bytes_in boun
     _Alignas(64) uint8_t keys[CHUNK];
     members m;
     marks marked;
-    start_members(&m), memset(marked.masks, 0, sizeof marked.masks);
+    REQUIRE(start_members(bounds, &m));
+    memset(marked.masks, 0, sizeof marked.masks);
     for (size_t from = 0; from < base.n; from += CHUNK) {
         const size_t n = MIN(base.n - from, CHUNK);
         const uint8_t *x = (const uint8_t *)base.data + from * size;
         found.total += gw_check_total((bytes_in){x, n * size, 1}, (first + from) * size);
-        for (size_t i = 0; bounds.n && i < n; i++) keys[i] = key_of(size, x, i);
+        for (size_t i = 0; i < n; i++) keys[i] = key_of(size, x, i);
         memset(keys + n, 0, (0 - n) % 64);
-        next_members(keys, n, bounds, &m);
+        read_ahead ahead = read_in_steps(x + n * size, CHUNK * size, 2 * m.classes);
+        next_members(keys, n, &m, &ahead), memset(marked.flags, 0, WORDS);
         for (size_t k = 0; k <= bounds.n; k++) {
+            read_on(&ahead);
             if (listed) {
                 mark_class(size, true, &m, k, n, classes + k, &marked);
             } else {
                 mark_class(size, false, &m, k, n, classes + k, &marked);
             }
         }
-        /* Listing the words that have changes spares a branch on each. */
-        uint8_t words[WORDS];
-        size_t count = 0;
-        for (size_t w = 0; w < WORDS; w++) words[count] = (uint8_t)w, count += marked.masks[w] != 0;
-        for (const uint8_t *w = words; w < words + count; marked.masks[*w++] = 0) {
-            for (uint64_t mask = marked.masks[*w]; mask; mask &= mask - 1, found.count++) {
-                const size_t i = 64 * (size_t)*w + (size_t)__builtin_ctzll(mask);
+        for (uint64_t words = simd_between(marked.flags, 1, 1); words; words &= words - 1) {
+            const size_t w = (size_t)__builtin_ctzll(words);
+            for (uint64_t *mask = marked.masks + w; *mask; *mask &= *mask - 1, found.count++) {
+                const size_t i = 64 * w + (size_t)__builtin_ctzll(*mask);
                 const uint64_t was = load(size, x, i);
                 offsets.data[found.count] = (uint32_t)(first + from + i);
                 store(size, old, found.count, was);

@@ -10,7 +10,7 @@ INLINE uint64_t compare_group(int size, const void *restrict base, const void *r
         same[i] = load(size, base, i) == load(size, changed, i) ? 255 : 0;
         keys[i] = key_of(size, base, i);
     }
-    return ~simd_at_least(same, 128);
+    return simd_between(same, 0, 0);
 }
 
 INLINE int64_t compare(int size, items_in base, items_in changed, size_t first, bytes_out keys,
@@ -58,9 +58,11 @@ int64_t gw_compare(items_in base, items_in changed, size_t first, bytes_out keys
 INLINE int64_t sort_by_class(int size, bytes_in keys, size_t first, u32_in offsets, const void *old,
                              const void *new, bytes_in bounds, uint64_t *ends, uint32_t *gaps,
                              uint8_t *planes) {
+    members m;
+    REQUIRE(start_members(bounds, &m));
     uint8_t class_of[KEYS];
-    for (size_t key = 0, k = 0; key < KEYS; key++)
-        class_of[key] = (uint8_t)(k += k < bounds.n && key >= bounds.data[k]);
+    for (size_t k = 0; k < m.classes; k++)
+        memset(class_of + m.lowest[k], (int)k, 1u + m.highest[k] - m.lowest[k]);
     struct {
         size_t start, count, done;
         uint32_t next; /* the member after its last change */
@@ -68,20 +70,19 @@ INLINE int64_t sort_by_class(int size, bytes_in keys, size_t first, u32_in offse
     for (size_t i = 0; i < offsets.n; i++) classes[class_of[key_of(size, old, i)]].count++;
     for (size_t k = 0, end = 0; k <= bounds.n; k++)
         classes[k].start = end, ends[k] = end += classes[k].count;
-    members m;
-    start_members(&m);
     size_t i = 0;
     for (size_t from = 0; from < keys.n && i < offsets.n; from += CHUNK) {
         const size_t n = MIN(keys.n - from, CHUNK);
         uint8_t padded[CHUNK];
+        read_ahead ahead = read_in_steps(keys.data + from + n, CHUNK, m.classes);
         if (n % 64) memset(padded, 0, CHUNK), memcpy(padded, keys.data + from, n);
-        next_members(n % 64 ? padded : keys.data + from, n, bounds, &m);
+        next_members(n % 64 ? padded : keys.data + from, n, &m, &ahead);
         for (size_t at; i < offsets.n && (at = offsets.data[i] - first - from) < n; i++) {
             const size_t k = class_of[key_of(size, old, i)], start = classes[k].start;
             const size_t count = classes[k].count, done = classes[k].done++;
             REQUIRE(done < count);
             const uint32_t member =
-                m.before[k][at / 64] + count_set(m.masks[k][at / 64] & low_bits(at % 64));
+                m.before[k][at / 64] + count_set(mask_of(&m, k, at / 64) & low_bits(at % 64));
             gaps[start + done] = member - classes[k].next, classes[k].next = member + 1;
             const uint64_t step = step_between(size, load(size, old, i), load(size, new, i));
             UNROLL for (int b = 0; b < size; b++) planes[start * size + b * count + done] =
@@ -95,7 +96,7 @@ INLINE int64_t sort_by_class(int size, bytes_in keys, size_t first, u32_in offse
 int64_t gw_sort_by_class(bytes_in keys, size_t first, u32_in offsets, items_in old, items_in new,
                          bytes_in bounds, u64_out ends, u32_out gaps, bytes_out planes) {
     REQUIRE(old.n == offsets.n && new.n == offsets.n &&new.item == old.item);
-    REQUIRE(bounds.n < GW_MOST_CLASSES && ends.n == bounds.n + 1);
+    REQUIRE(ends.n == bounds.n + 1);
     REQUIRE(gaps.n == offsets.n && planes.n == bytes_of(old));
     return BY_SIZE(old.item, sort_by_class, keys, first, offsets, old.data, new.data, bounds,
                    ends.data, gaps.data, planes.data);

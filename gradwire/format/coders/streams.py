@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -148,15 +149,19 @@ def write_streams(
             for start, end in pairwise([0, *ends.tolist()])
         ]
     rows, row_ends, columns, column_ends, tables, floors = contexts or _NO_BATCH_CONTEXTS
-    all_tables, most_tables = (int(tables.sum()), MAX_TABLES) if contexts else (ends.size, 1)
+    all_tables, most_tables = (sum(tables.tolist()), MAX_TABLES) if contexts else (ends.size, 1)
     bound = native.write_streams_bound(
         id, ends.size, all_tables, symbols.size, symbols.itemsize, rows.size + columns.size
     )
     out, out_ends = np.empty(bound, U8), np.empty(ends.size, I64)
-    longest = int((ends[1:] - ends[:-1]).max(initial=ends[0])) if ends.size else 0
+    # Lists are quicker than NumPy for the few streams of a large tensor.
+    listed = ends.tolist()
+    longest = max(map(sub, listed, [0, *listed]), default=0)
     scratch = np.empty(native.write_stream_scratch(longest, most_tables), U32)
     options = id, native.FIND_WIDTH if width is None else width, decaying, prefer_speed
-    classes = rows, row_ends, columns, column_ends, tables.astype(U8), floors.astype(U8)
+    if contexts:
+        tables, floors = tables.astype(U8), floors.astype(U8)
+    classes = rows, row_ends, columns, column_ends, tables, floors
     native.write_streams(symbols, ends, *options, *classes, scratch, out, out_ends)
     data = out.data
     return [data[start:end].tobytes() for start, end in pairwise([0, *out_ends.tolist()])]

@@ -6,8 +6,8 @@ from itertools import islice, pairwise
 from typing import Self
 
 from ..._kernels import native
+from ..coders.runs import Run, parse_run
 from ..coders.stored import Stored
-from ..coders.streams import load_stream, parse_stream
 from ..wire.fields import Cursor, Fields, load_bytes
 from ..wire.limits import MAX_SPAN
 from ..wire.refusals import refuse
@@ -17,13 +17,13 @@ GAP_BITS = 24
 
 
 class Exponent(Positions):
-    """`counts` has an item for each class, and `gaps` for each that has changes."""
+    """`counts` has an item for each class."""
 
     __slots__ = ("bounds", "counts", "gaps")
     id, name, max_span = 6, "exponent", MAX_SPAN
     bounds: bytes
     counts: list[int]
-    gaps: list[Stored]
+    gaps: Run
 
     @classmethod
     def parse(cls, cursor: Cursor, span: int, count: int) -> Fields:
@@ -37,10 +37,7 @@ class Exponent(Positions):
         if (rest := count - sum(counts)) < 0:
             raise refuse("classes", f"a segment's classes have more than its {count} positions")
         counts.append(rest)
-        fields = (classes, *counts, *bounds)
-        for own in filter(None, counts):
-            fields += parse_stream(cursor, own, GAP_BITS)
-        return fields
+        return classes, *counts, *bounds, *parse_run(cursor, counts, GAP_BITS)
 
     @staticmethod
     def counts_in(fields: Fields) -> Fields:
@@ -53,8 +50,8 @@ class Exponent(Positions):
         self = cls(start, span, count)
         self.counts = list(islice(fields, next(fields)))
         self.bounds = bytes(load_bytes(fields, body))
-        self.gaps = [load_stream(fields, body, own) for own in self.counts if own]
+        self.gaps = Run(fields, body)
         return self
 
     def streams(self) -> list[Stored]:
-        return self.gaps
+        return self.gaps.streams()

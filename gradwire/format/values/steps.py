@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..coders.runs import Run, parse_run
 from ..coders.stored import Stored
-from ..coders.streams import load_stream, parse_stream
 from ..wire.fields import Cursor, Fields
 from .block import Block
 
@@ -16,15 +16,11 @@ class StepsBlock(Block):
 
     __slots__ = ("planes",)
     id, name = 5, "steps"
-    planes: list[Stored]
+    planes: Run
 
     @staticmethod
     def parse_classes(cursor: Cursor, counts: Sequence[int], element_size: int) -> Fields:
-        lengths = [count for count in counts if count for _ in range(element_size)]
-        fields: Fields = (len(lengths),)
-        for length in lengths:
-            fields += (length,) + parse_stream(cursor, length, 8)
-        return fields
+        return parse_run(cursor, [count for count in counts for _ in range(element_size)], 8)
 
     @classmethod
     def load(
@@ -32,8 +28,8 @@ class StepsBlock(Block):
     ) -> Self:
         self = cls()
         self.count = count
-        self.planes = [load_stream(fields, body, next(fields)) for _ in range(next(fields))]
+        self.planes = Run(fields, body)
         return self
 
     def streams(self) -> list[Stored]:
-        return self.planes
+        return self.planes.streams()
