@@ -111,9 +111,9 @@ def test_tensors_decode_the_same_in_one_message_as_each_alone(tensors, dense, le
 def test_the_kernel_builds_all_that_the_usual_codecs_write(codec, level):
     data = encoded(codec)
     assert all(batched(data))
-    # Entries in several segments must be merged, which is left to the builder.
-    merged = [x.sparse and sum(y.segments for y in x.layers) > 1 for x in gw.inspect(data).tensors]
-    assert batched(data, dense=False) == [not one for one in merged]
+    # The kernel gives entries only from a lone segment.
+    others = [x.sparse and sum(y.segments for y in x.layers) != 1 for x in gw.inspect(data).tensors]
+    assert batched(data, dense=False) == [not one for one in others]
     expected = outcome(one_by_one, data)
     assert outcome(gw.decode, data) == expected
     out = [np.full(shape, np.nan, dtype) for dtype, shape, _ in expected]
