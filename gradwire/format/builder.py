@@ -32,7 +32,7 @@ def put(values: Array, positions: Array, out: Array) -> None:
         native.scatter(values, positions, out)
 
 
-def _clear(elements: Array) -> None:
+def clear(elements: Array) -> None:
     """By bytes, since float8_e8m0fnu has no zero, and would store one as NaN."""
     elements.view(U8)[:] = 0
 
@@ -112,7 +112,7 @@ class TensorBuilder:
         if self._pipeline:
             self.wait()
         if self._filled < self._out.size:
-            _clear((self._out if self._sum is None else self._sum)[self._filled :])
+            clear((self._out if self._sum is None else self._sum)[self._filled :])
             self._filled = self._out.size
 
     def _write(self, segment: Segment, undefined: int) -> None:
@@ -127,7 +127,7 @@ class TensorBuilder:
                 return
             positions = segment.positions.array() if segment.positions else None
             if undefined < (start if positions is None else end):
-                _clear(target[undefined : start if positions is None else end])
+                clear(target[undefined : start if positions is None else end])
             block, dtype = segment.block, self._header.dtype
             if (kind := self._header.kinds[segment.layer]) == OFFSET:
                 where = slice(start, end) if positions is None else positions

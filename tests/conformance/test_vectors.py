@@ -64,6 +64,12 @@ def test_the_other_ways_to_read(way, level):
         use_simd(before)
 
 
+def test_salvage_leaves_zero_bits_in_a_dtype_that_has_no_zero():
+    data = EVERY_VECTOR["good/dtypes-as-bits-gaps.gw"].message
+    (part,) = gw.salvage(data[:36]).partial.values()
+    assert part.values.tobytes() == b"\0\x7f" + bytes(5)
+
+
 def test_the_reference():
     assert run.check(answer, VECTORS, refusals=True) == []
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...errors import CorruptError, DecodeError, LimitError, MismatchError
 from ...format.base import Base, check_digest, check_state, state_name
+from ...format.builder import clear
 from ...format.coders.registry import searching_once
 from ...format.parser import Parser, StoredTensor, as_bytes
 from ...format.segment import LAYER, START
@@ -246,7 +247,8 @@ class _Salvager:
             return
         flat, at = values.reshape(-1), 0
         for proven in (*ranges, range(header.size, header.size)):
-            flat[at : proven.start], at = 0, proven.stop
+            clear(flat[at : proven.start])
+            at = proven.stop
         self._partial[tensor.key] = PartialTensor(self._convert(values), ranges)
 
     def _check_base(self, has_checks: bool) -> None:
