@@ -9,7 +9,6 @@ The new files are made in a hidden folder, whose name says how far things have c
 A run that finds one of the last two finishes it.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -32,6 +31,8 @@ class Staging:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Waits for any other run in this folder, and clears up after one that was killed."""
+        import fcntl  # Here, so that the other commands run on a system without it.
+
         descriptor = os.open(self._folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)

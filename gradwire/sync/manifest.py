@@ -128,7 +128,7 @@ def pack(contents: Mapping[str, bytes], metadata: Mapping[str, Any] | None = Non
 
 
 def unpack(data: bytes) -> dict[str, bytes]:
-    arrays = gw.decode(data, limits=gw.Limits(max_bytes=MAX_BYTES))
+    arrays = gw.decode(data, limits=gw.Limits(max_bytes=MAX_BYTES, max_name_bytes=1 << 20))
     if not isinstance(arrays, dict):
         raise StoreError("it is not a mapping")
     return {name: array.tobytes() for name, array in arrays.items()}

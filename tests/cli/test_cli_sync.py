@@ -215,6 +215,28 @@ def test_an_index_may_have_been_saved_on_windows(cli, encoding):
     assert latest("store").matches(model())
 
 
+def test_a_file_with_no_padding_may_come_through_a_pipe_and_be_patched(cli):
+    def unaligned(values):
+        entry = {"dtype": "F32", "shape": [len(values)], "data_offsets": [0, values.nbytes]}
+        text = json.dumps({"w": entry}).encode()
+        text += b" " * ((1 - len(text)) % 8)
+        return len(text).to_bytes(8, "little") + text + values.tobytes()
+
+    values = np.arange(5000, dtype=np.float32)
+    Path("out.safetensors").write_bytes(unaligned(values))
+    for step in range(2):
+        values[7] += step
+        cli("publish", "-", "store", stdin=unaligned(values))
+        assert ("up to date" in cli("pull", "store", "out.safetensors").err) == (step == 0)
+        assert held("out.safetensors") == stored({"w": values})
+
+
+def test_text_that_no_file_can_hold_is_refused(cli):
+    described = json.dumps({"metadata": {"a": "\ud800"}}).encode()
+    Publisher("store").publish(model(), files={"gradwire.json": described})
+    cli.refuses(1, "not valid Unicode", "pull", "store", "out")
+
+
 SHARD = "in/model-00002-of-00002.safetensors"
 
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import gradwire as gw
 from gradwire.sync import ConflictError, Publisher, RankError, Receiver, Subscriber, latest, layout
+from gradwire.tensors import device
 
 SHAPES = {"uneven": (7, 5), "few": (1, 9), "cube": (5, 3, 6), "wide": (6, 1), "none": (0, 4)}
 
@@ -38,9 +39,15 @@ def train(model):
     model.zero_grad()
 
 
+@pytest.fixture(params=["as they are", "as if on a GPU"])
+def either_path(request, monkeypatch):
+    if request.param != "as they are":
+        monkeypatch.setattr(device, "is_accelerator", lambda place: place.type != "meta")
+
+
 @pytest.mark.parametrize("copy", ["device", "host", "store"])
 @pytest.mark.parametrize("held", ["state_dict", "parameters", "inference", "own"])
-def test_a_model_follows_another(tmp_path, monkeypatch, copy, held):
+def test_a_model_follows_another(tmp_path, monkeypatch, copy, held, either_path):
     monkeypatch.setattr(layout, "_MIN_PART_BYTES", 5000)
     with torch.inference_mode(held == "inference"):
         replica = network(1)
@@ -59,8 +66,9 @@ def test_a_model_follows_another(tmp_path, monkeypatch, copy, held):
     assert (publisher.last.snapshot_size, publisher.last.tied) == (None, {"2.weight": "0.weight"})
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("base", [True, False])
-def test_narrow_dtypes_and_views_travel(tmp_path, base):
+def test_narrow_dtypes_and_views_travel(tmp_path, base, either_path):
     names = ["float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2", "complex32", "uint16"]
     raw = torch.randint(256, (len(names), 8, 16), dtype=torch.uint8, device=DEVICE)
     held = torch.zeros_like(raw)

@@ -143,7 +143,10 @@ def write(file: File, tensors: Checkpoint) -> None:
     for name, spec in specs.items():
         span = starts[name], starts[name] + packed.stored_size(spec)
         header[name] = {**_described(name, spec), "data_offsets": span}
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    try:
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError:
+        raise damaged("a name or the metadata is not valid Unicode") from None
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in specs:
