@@ -61,7 +61,8 @@ def _entropy_bytes(old: Tensors, new: Tensors) -> float:
     distribution for the whole set. No header or table is counted."""
 
     def bits(symbols: np.ndarray) -> float:
-        counts = np.unique(symbols, return_counts=True)[1]
+        counts = np.bincount(symbols)
+        counts = counts[counts > 0]
         return float(-counts @ np.log2(counts / symbols.size))
 
     before, after = map(np.concatenate, zip(*_pairs(old, new), strict=True))
@@ -83,32 +84,31 @@ def _encoders(old: Tensors, new: Tensors) -> dict[str, Callable[[], list[bytes]]
     }
 
 
-def _print_layouts() -> None:
-    new, olds = snapshot(24), (snapshot(23), snapshot(20))
+def _print_layouts(name: str, rounds: int) -> None:
+    new, olds = snapshot(24, name), (snapshot(23, name), snapshot(20, name))
     counts = [_changed(old, new) for old in olds]
-    sizes = [{k: sum(map(len, run())) for k, run in _encoders(old, new).items()} for old in olds]
-    encoders = _encoders(olds[0], new)
-    times = best_of_turns(encoders)
-    applied = _apply_times(olds[0], new, {name: run() for name, run in encoders.items()})
+    made = [{layout: run() for layout, run in _encoders(old, new).items()} for old in olds]
+    times = best_of_turns(_encoders(olds[0], new), rounds=rounds)
+    applied = _apply_times(olds[0], new, made[0], rounds)
     rows = [
         [
-            name,
-            *(own[name] / count for own, count in zip(sizes, counts, strict=True)),
-            1000 * times[name],
-            1000 * applied[name] if name in applied else None,
+            layout,
+            *(f"{sum(map(len, own[layout])) / n:.3f}" for own, n in zip(made, counts, strict=True)),
+            1000 * seconds,
+            1000 * applied[layout] if layout in applied else None,
         ]
-        for name in encoders
+        for layout, seconds in times.items()
     ]
     entropies = (_entropy_bytes(old, new) / count for old, count in zip(olds, counts, strict=True))
     rows.append(["entropy given the base's exponent", *entropies, None, None])
-    values = sum(x.size for x in new.values())
-    steps = [
-        f"{n}, {count / values:.2%}" for n, count in zip(("1 step", "4 steps"), counts, strict=True)
-    ]
-    print_table(["bytes for each change", *steps, "encode, ms", "apply in place, ms"], rows)
+    one, four = (f"{count / sum(x.size for x in new.values()):.2%}" for count in counts)
+    steps = f"bytes a change, 1 step ({one})", f"4 steps ({four})"
+    print_table([name, *steps, "encode, ms", "apply in place, ms"], rows)
 
 
-def _apply_times(old: Tensors, new: Tensors, made: dict[str, list[bytes]]) -> dict[str, float]:
+def _apply_times(
+    old: Tensors, new: Tensors, made: dict[str, list[bytes]], rounds: int
+) -> dict[str, float]:
     """The weights are put back before each call, off the clock."""
     weights = {name: x.copy() for name, x in old.items()}
 
@@ -125,7 +125,7 @@ def _apply_times(old: Tensors, new: Tensors, made: dict[str, list[bytes]]) -> di
         restore()
         call()
         assert not _changed(weights, new)
-    return best_of_turns(calls, before=restore)
+    return best_of_turns(calls, restore, rounds)
 
 
 def _moved(old: Tensors, share: float, kind: str) -> Tensors:
@@ -186,6 +186,7 @@ def _print_memory() -> None:
 
 
 def run() -> None:
-    _print_layouts()
+    _print_layouts("patch", rounds=30)
+    _print_layouts("patch_whole", rounds=5)
     _print_beside_format_1()
     _print_memory()
