@@ -8,13 +8,18 @@ from .._kernels import native
 from ..tensors.device import Elements
 from ..tensors.dtypes import I64, U8, U32, UNSIGNED, Array
 from .changes import Changes
-from .coders.streams import write_streams
+from .coders.streams import write_stream, write_streams
 from .header import REPLACE
 from .indices.exponent import GAP_BITS, Exponent
 from .segment import Segment, segment_fields
 from .values.steps import StepsBlock
 from .wire.fields import varint
 from .wire.refusals import refuse
+
+# From so many bytes of steps on, a full table for each plane costs next to nothing.
+_FULL_TABLES_FROM = 1 << 18
+# A shorter stream has no use for one.
+_LONG_STREAM = 32
 
 
 def changes_of(
@@ -67,13 +72,25 @@ def write_by_class(changes: Changes, keys: Array, start: int, size: int, coder: 
     planes = np.empty(new.nbytes, U8)
     native.sort_by_class(keys, start - origin, offsets, old, new, bounds, ends, gaps, planes)
     counts = [end - start for start, end in pairwise([0, *ends.tolist()])]
-    plane_ends = np.array(list(accumulate(n for n in counts for _ in range(new.itemsize))), I64)
+    plane_ends = list(accumulate(n for n in counts for _ in range(new.itemsize)))
     return b"".join(
         [
             segment_fields(start, keys.size, size, Exponent.id, StepsBlock.id, new.size),
             bytes((ends.size, *bounds)),
             *map(varint, counts[:-1]),
             *write_streams(gaps, ends, GAP_BITS, coder, decaying=True),
-            *write_streams(planes, plane_ends, 8, coder, decaying=True),
+            *_write_planes(planes, plane_ends, coder),
         ]
     )
+
+
+def _write_planes(planes: Array, ends: list[int], coder: str) -> list[bytes]:
+    """Steps are mostly small, which suits coarse tables. But a change of sign is a huge one, so the
+    planes that use all eight bits are tried with a full table too."""
+    decaying = planes.size < _FULL_TABLES_FROM
+    streams = write_streams(planes, np.array(ends, I64), 8, coder, decaying=decaying)
+    for place, (start, end) in enumerate(pairwise([0, *ends]) if decaying else ()):
+        if len(streams[place]) > _LONG_STREAM and planes[start:end].max() > 127:
+            full = b"".join(write_stream(planes[start:end], 8, coder))
+            streams[place] = min(streams[place], full, key=len)
+    return streams

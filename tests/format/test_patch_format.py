@@ -107,6 +107,14 @@ def test_knowing_the_base_saves_a_fifth():
     assert len(gw.encode(new, base=old, version=2)) < 0.8 * len(gw.encode(new, base=old))
 
 
+@each("dtype", [BF16, F32])
+@each("share", [0.002, 0.05, 1])
+def test_unrelated_values_cost_no_more_than_in_format_1(dtype, share):
+    old, other = (normal(400_000, BF16, seed).astype(dtype) for seed in (0, 1))
+    new = np.where(np.random.default_rng(2).random(old.size) < share, other, old)
+    assert len(gw.encode(new, base=old, version=2)) <= 1.01 * len(gw.encode(new, base=old))
+
+
 @each("codec", ["lossless", "topk(ratio=0.1)", "budget(bits=4)"])
 @each("name", ["embedding", "bias", "scale"])
 def test_one_wrong_bit_of_the_base_is_refused_even_where_nothing_changes(codec, name):
