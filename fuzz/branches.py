@@ -16,7 +16,7 @@ REQUIRED_PERCENT = 95
 MODULES = (
     *("format/**/*.py", "read/salvage/*.py"),
     *(f"read/{name}.py" for name in ("decode", "decoder", "inspection", "reader", "reconstruct")),
-    "read/batches.py",
+    *(f"read/{name}.py" for name in ("batches", "patch", "staging")),
 )
 # The functions and classes among them that only an encoder runs.
 ENCODER_SIDE = {
@@ -31,9 +31,12 @@ ENCODER_SIDE = {
     "format/values/grid.py": ("GridBlock.write", "write_grid_blocks"),
     "format/values/table.py": ("write_constant_block",),
     "format/values/raw.py": ("RawBlock.write", "_planes_of", "write_raw_blocks"),
-    "format/framing.py": ("start_message", "hold_tensor"),
+    "format/framing.py": ("start_message", "hold_tensor", "_finished"),
+    "format/header.py": ("Header.write",),
+    "format/changes.py": ("joined",),
     "format/segment.py": ("write_segment", "whole_segment_fields", "segment_fields", "in_layer"),
     "format/indices/listed.py": ("write_deltas",),
+    "format/patch.py": ("write_by_class",),
 }
 
 

@@ -98,6 +98,11 @@ def round_trips() -> dict[str, tuple[bytes, bytes]]:
         for dtype in "float64", "float32", "float16":
             data = gw.encode(x.astype(dtype), codec, seed=0, threads=1)
             found[f"{codec} on {dtype}"] = data, gw.decode(data, threads=1).tobytes()
+    for dtype in "float64", "float32", "float16", "uint8":
+        base = (abs(x) * 8).astype(dtype)
+        changed = np.where(rng.random(x.shape) < 0.05, abs(x) * 8 + 1, base).astype(dtype)
+        data = gw.encode(changed, base=base, version=2, threads=1)
+        found[f"a patch on {dtype}"] = data, gw.decode(data, base=base, threads=1).tobytes()
     return found
 
 
