@@ -236,8 +236,8 @@ ACCEPTED: dict[str, tuple[Callable[[int], bytes], bool]] = {
         lambda scale: _tied(20 * scale, 500, _byte_by_byte(500)),
         True,
     ),
-    "ties to a byte, and a payload that grows too": (
-        lambda scale: _tied(500 * scale, 1, _padded_byte(2000 * scale)),
+    "ties to a byte with a payload of 40 kB": (
+        lambda scale: _tied(500 * scale, 1, _padded_byte(8000)),
         True,
     ),
 }
