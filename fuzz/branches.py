@@ -33,10 +33,10 @@ ENCODER_SIDE = {
     "format/values/raw.py": ("RawBlock.write", "_planes_of", "write_raw_blocks"),
     "format/framing.py": ("start_message", "hold_tensor", "_finished"),
     "format/header.py": ("Header.write",),
-    "format/changes.py": ("joined",),
+    "format/changes.py": ("joined", "Comparison._on_device"),
     "format/segment.py": ("write_segment", "whole_segment_fields", "segment_fields", "in_layer"),
     "format/indices/listed.py": ("write_deltas",),
-    "format/patch.py": ("write_by_class",),
+    "format/patch.py": ("write_by_class", "_write_planes"),
 }
 
 

@@ -1,5 +1,6 @@
 """`Decoder` and `Reader`: however the bytes arrive, the result is that of `decode`."""
 
+import copy
 import io
 import random
 import tempfile
@@ -8,6 +9,7 @@ from typing import Any
 
 import gradwire as gw
 
+from ..decoders import keyed
 from ..seeds import messages as seeds
 from .common import arguments_for, attempt, bits, prepare, refused
 
@@ -21,6 +23,8 @@ def feed(data: bytes, rng: random.Random, **options: Any) -> dict[Any, Any]:
             size = rng.choice((1, 5, 12, 100, len(data), max(decoder.needed, 1)))
             found |= decoder.feed(data[at : at + size])
             at += size
+            if rng.random() < 0.02:
+                decoder = copy.copy(decoder)
         decoder.close()
     except gw.DecodeError as error:
         assert attempt(decoder.feed, b"") is error and not decoder.done
@@ -41,7 +45,10 @@ def _read(data: bytes, rng: random.Random, **options: Any) -> Any:
             assert reader.at_end() == (not data)
             attempt(lambda: reader.metadata)
         assert reader.structure in ("tensor", "list", "mapping")
-        found = reader.read()
+        if rng.random() < 0.3:
+            found = dict(reader)
+        else:
+            found = reader.read()
     if stream.read(1):
         raise gw.CorruptError("bytes follow the message")
     return found
@@ -62,3 +69,8 @@ def check(data: bytes) -> None:
     like = decoded if rng.random() < 0.5 else None
     chosen = feed(data, rng, names=names, like=like, **options)
     assert bits(chosen) == {key: expected[key] for key in names}
+    if options["dense"]:
+        out = copy.deepcopy(decoded)
+        for key in names:
+            keyed(out)[key].reshape(-1).view("u1")[:] = 0
+        assert bits(gw.load(io.BytesIO(data), names=names, out=out, **options)) == expected

@@ -5,11 +5,14 @@ import io
 import random
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import gradwire as gw
+from gradwire.tensors import device
 
 from ..decoders import keyed
 from ..forge import checks, ids
@@ -94,7 +97,7 @@ class Trial:
         assert not refused(patch), patch
         after = before | bits(self.decoded)
         assert self._listed(patch) == after
-        patch.apply()
+        patch.apply(), patch.apply()
         assert bits(weights) == after
         assert self._listed(patch) == after
         patch.revert()
@@ -104,6 +107,9 @@ class Trial:
         patch = attempt(gw.Patch, self.data, **self.options)
         if not refused(patch):
             list(patch)
+            with suppress(gw.InputError):
+                patch.apply()
+            assert not patch.applied
         if refused(self.decoded) or isinstance(patch, gw.LimitError):
             return
         based = {key: tensor for key, tensor in self.tensors.items() if tensor.based}
@@ -121,6 +127,21 @@ class Trial:
             assert (np.diff(indices, prepend=-1) > 0).all()
             _rows(weights[key])[indices] = _rows(values)
         return bits(weights)
+
+    def check_on_a_device(self) -> None:
+        """Torch's CPU stands in for an accelerator."""
+        try:
+            weights = gw.decode(gw.encode(self.base, "raw", version=2), framework="torch")
+        except gw.InputError:  # torch lacks a dtype.
+            return
+        on_host = attempt(gw.Patch, self.data, self.base, **self.options)
+        with mock.patch.object(device, "is_accelerator", lambda place: True):
+            patch = attempt(gw.Patch, self.data, weights, **self.options)
+            assert refused(patch) == refused(on_host)
+            if refused(patch):
+                return
+            patch.apply()
+        assert bits(gw.decode(gw.encode(weights, "raw", version=2))) == self._listed(on_host)
 
     def check_resuming(self, rng: random.Random) -> None:
         """As after a write that stopped part of the way."""
@@ -161,6 +182,8 @@ def check(data: bytes) -> None:
     trial.check_agreement(rng)
     trial.check_patch()
     trial.check_patch_without_base()
+    if rng.random() < 0.2:
+        trial.check_on_a_device()
     if refused(trial.decoded):
         return
     if ids.BASE not in trial.kinds:

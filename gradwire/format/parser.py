@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from typing import Literal
 
 from ..errors import DecodeError, InputError
-from ..tensors.dtypes import Buffer
+from ..tensors.dtypes import Array, Buffer
 from ..tensors.expected import Expected
 from ..tensors.structure import SINGLE, Key
 from .header import Header, HeaderReader, read_header, read_key
@@ -55,15 +55,28 @@ class StoredTensor:
 
     One that is `tied_to` an earlier key has that tensor's header and segments, which count as
     `repeated` bytes against the limit. Those are shared, so `parsed` is replaced and never emptied.
+    The second tie to a whole tensor, and each later one, share `results` too, so that a few bytes
+    cannot have it decoded over and over.
     """
 
-    __slots__ = ("header", "key", "offset", "parsed", "place", "repeated", "size", "tied_to")
+    __slots__ = (
+        "header",
+        "key",
+        "offset",
+        "parsed",
+        "place",
+        "repeated",
+        "results",
+        "size",
+        "tied_to",
+    )
 
     def __init__(self, key: Key, header: Header, offset: int) -> None:
         self.key, self.header, self.offset = key, header, offset
         self.parsed: list[tuple[Fields, memoryview]] = []
         self.size = self.repeated = 0
         self.tied_to: Key | None = None
+        self.results: dict[str, tuple[Array, ...]] | None = None
         self.place = (0, 0)
 
     def segments(self) -> Iterator[Segment]:
@@ -198,6 +211,9 @@ class Parser:
             raise refuse("tie", f"a tensor is tied to {why}")
         tensor.header, tensor.parsed = first.header, first.parsed
         tensor.tied_to, tensor.repeated = first.key, first.repeated
+        tensor.results = first.results
+        if first.results is None and not first.header.based:
+            first.results = {}
         if self._counting != "nothing":
             self.count_bytes(tensor.key, first.repeated)
 

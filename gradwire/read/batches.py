@@ -97,6 +97,7 @@ def _next_batch(
         if (
             size > _SMALL_BYTES
             or (as_entries and len(parsed) != 1)
+            or tensors[number].results is not None
             or header.based
             or header.transform
             or item > _MAX_ITEM

@@ -11,7 +11,7 @@ from ..format.header import ADD
 from ..format.parser import StoredTensor
 from ..format.segment import LAST
 from ..format.wire.refusals import out_of_memory, refuse
-from ..tensors.dtypes import Array
+from ..tensors.dtypes import Array, to_fill
 from ..tensors.frameworks import Converter
 from ..tensors.sparse import Sparse
 
@@ -51,7 +51,7 @@ class TensorDecoder:
                 # The caller gets control back before the last segment, and may change the base.
                 base_values = base_values.copy()
             if memory is None:
-                memory = (np.zeros if zeroed else np.empty)(header.size, header.dtype.numpy)
+                memory = (np.zeros if zeroed else to_fill)(header.size, header.dtype.numpy)
             self._builder = TensorBuilder(header, memory, base_values, zeroed, threads)
         except MemoryError:
             raise out_of_memory().at(tensor.key, tensor.offset) from None
@@ -60,8 +60,14 @@ class TensorDecoder:
     def advance(self, last: bool = False, has_gaps: bool = False) -> None:
         """The result of a tensor that `has_gaps`, where segments are lost, cannot be checked."""
         if self._builder:
+            results = self._tensor.results
+            if results and "dense" in results:
+                (self.elements[:],) = results["dense"]
+                return
             try:
                 self._builder.build(self._tensor.segments(), last)
+                if results is not None:
+                    results["dense"] = (self.elements.copy(),)
                 if last and (checks := self._tensor.header.checks) and not has_gaps:
                     checks.check_result(self.elements)
             except (DecodeError, MemoryError) as error:
@@ -78,9 +84,13 @@ class TensorDecoder:
         if self._builder:
             self.advance(True, has_gaps)
             return convert(self.elements.reshape(header.shape))
+        results = self._tensor.results
         try:
-            segments = list(self._tensor.segments())
-            positions, values = build_entries(header, segments, self._threads)
+            if not (entries := results and results.get("entries")):
+                entries = build_entries(header, list(self._tensor.segments()), self._threads)
+            if results is not None:
+                results["entries"], entries = entries, tuple(one.copy() for one in entries)
+            positions, values = entries
         except (DecodeError, MemoryError) as error:
             raise located(error, self._tensor) from error.__cause__
         return Sparse(convert(positions), convert(values), header.shape)
@@ -97,6 +107,8 @@ def check_base(tensor: StoredTensor, base: Array) -> None:
 def check_values(tensor: StoredTensor) -> None:
     """Decodes the segments read so far, one at a time, and keeps nothing."""
     header = tensor.header
+    if tensor.results:
+        return
     for segment in tensor.segments():
         try:
             if segment.positions:
@@ -107,6 +119,8 @@ def check_values(tensor: StoredTensor) -> None:
                 segment.block.elements()
         except (DecodeError, MemoryError) as error:
             raise located(error, tensor, segment.offset) from error.__cause__
+    if tensor.results is not None:
+        tensor.results["checked"] = ()
 
 
 def located(

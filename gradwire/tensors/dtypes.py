@@ -15,6 +15,8 @@ Buffer: TypeAlias = Any
 U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
 F32, F64, I64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 UNSIGNED: dict[int, np.dtype[Any]] = {1: U8, 2: U16, 4: U32, 8: U64}
+# In bytes. A smaller array is not worth a call to the system, and NumPy gives a larger huge pages.
+_POPULATED = range(1 << 17, 1 << 22)
 
 
 class DType:
@@ -107,6 +109,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if not isinstance(name, str) or name not in BY_NAME:
         raise InputError(f"the dtype {quoted(name)} is not one of {', '.join(BY_NAME)}")
     return BY_NAME[name].numpy
+
+
+def to_fill(size: int, dtype: np.dtype[Any]) -> Array:
+    """`np.empty`, for an array that will be written whole."""
+    array = np.empty(size, dtype)
+    if array.nbytes in _POPULATED:
+        native.populate(array)
+    return array
 
 
 def widen(values: Array) -> Array:

@@ -9,6 +9,7 @@ from samples import BF16, F32, F64, LOSSY, assert_same, each, gradient, normal, 
 from weights import copied, model
 
 import gradwire as gw
+from gradwire.format.parser import StoredTensor
 
 
 def round_of(step, dtype):
@@ -165,3 +166,18 @@ def test_a_tie_counts_against_the_limit_and_is_lost_with_its_source():
         gw.decode(data, limits=gw.Limits(max_bytes=3 * x.nbytes + 100))
     data[200] ^= 1
     assert list(gw.salvage(data).intact) == ["d"]
+
+
+@each("dense", [True, False])
+def test_many_ties_are_copied_and_not_each_decoded(dense, monkeypatch):
+    x = gw.Sparse(np.arange(0, 300_000, 3), normal(100_000), (300_000,))
+    data, loaded = gw.encode({str(n): x for n in range(9)}, version=2), []
+    segments = StoredTensor.segments
+    monkeypatch.setattr(StoredTensor, "segments", lambda self: loaded.append(1) or segments(self))
+    for read in gw.decode, lambda data, dense: gw.load(io.BytesIO(data), dense=dense):
+        found = list(read(data, dense=dense).values())
+        for one in found:
+            assert_same(one if dense else one.to_dense(), x.to_dense())
+            (one if dense else one.values)[:] = 0
+    gw.verify(data, dense=dense)
+    assert len(loaded) == 3 * 3

@@ -161,7 +161,30 @@ static PyObject *blank(PyObject *module, PyObject *wanted) {
     return bytes;
 }
 
+/* For a new array that is about to be filled. One call for all of its pages takes half as long as a
+ * fault for each. It is only a hint, which an older system ignores. */
+static PyObject *populate(PyObject *module, PyObject *array) {
+    (void)module;
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) return NULL;
+#if defined(MADV_POPULATE_WRITE)
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), at = (uintptr_t)view.buf;
+    const uintptr_t start = (at + page - 1) / page * page, end = (at + view.len) / page * page;
+    /* The allocator's own pages are there already, and a walk over them would be wasted. */
+    unsigned char present = 1;
+    if (start < end) mincore((void *)(end - page), page, &present);
+    if (!(present & 1)) {
+        PyThreadState *saved = PyEval_SaveThread();
+        madvise((void *)start, end - start, MADV_POPULATE_WRITE);
+        PyEval_RestoreThread(saved);
+    }
+#endif
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {{"blank", blank, METH_O, NULL},
+                                  {"populate", populate, METH_O, NULL},
                                   {"use_level", use_level, METH_O, NULL},
                                   {"call_exactly", call_exactly, METH_O, NULL},
                                   {NULL, NULL, 0, NULL}};

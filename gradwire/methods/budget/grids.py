@@ -14,7 +14,7 @@ from ...format.segment import segment_fields
 from ...format.values import GridBlock
 from ...format.values.grid import write_grid_blocks
 from ...format.wire.limits import MAX_ENTRIES
-from ...tensors.dtypes import F32, I64, U8, U32, Array
+from ...tensors.dtypes import F32, I64, U8, U32, Array, to_fill
 from ..segments import ENCODINGS, smallest_positions
 from . import constants
 from .matrices import Matrices
@@ -81,7 +81,7 @@ class Grids:
         each = zip(scales.sizes[:, 0].tolist(), settings[:, native.STEP].tolist(), strict=True)
         highest = max([largest / (step * share or math.inf) for largest, step in each])
         bits = int(2.01 * min(highest, 2.0**23) + 5).bit_length()
-        self._codes = np.empty(size, SYMBOL_TYPES[bits])
+        self._codes = to_fill(size, SYMBOL_TYPES[bits])
         entries = sum([view.size for view in self._views if view.is_entries])
         self._gaps = np.empty(size // 8 + count + entries, U32)
         self._grids = np.empty((count, native.GRID_FIELDS), I64)
