@@ -19,7 +19,7 @@ from .supervision import Outcome, supervise
 SHARES = {"message": 20, "incremental": 10, "salvage": 12, "differential": 20, "codec": 3}
 SHARES["patch"] = 20
 SHARES |= dict.fromkeys(ROLES, 1) | {"rans_decode": 8, "rice_decode": 2, "lowrank_expand": 2}
-SHARES |= {"build_tensors": 8, "find_changes": 6}
+SHARES |= {"build_tensors": 8, "find_changes": 6, "decode_run": 4}
 # A hang is noticed only at the end of a turn, and each turn loads its corpus again.
 _TURN_SECONDS = 150
 _SHORT_INPUTS = {"python": 3000, "kernel": 10_000}

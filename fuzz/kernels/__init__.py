@@ -35,5 +35,6 @@ ROLES = {
     "check_total": "mi",
     "check_parts": "mio",
     "check_change": "rrr",
+    "decode_run": "mrso",
     "find_changes": "rimrrmppp",
 }

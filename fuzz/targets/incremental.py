@@ -45,10 +45,7 @@ def _read(data: bytes, rng: random.Random, **options: Any) -> Any:
             assert reader.at_end() == (not data)
             attempt(lambda: reader.metadata)
         assert reader.structure in ("tensor", "list", "mapping")
-        if rng.random() < 0.3:
-            found = dict(reader)
-        else:
-            found = reader.read()
+        found = dict(reader) if rng.random() < 0.3 else reader.read()
     if stream.read(1):
         raise gw.CorruptError("bytes follow the message")
     return found
