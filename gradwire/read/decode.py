@@ -133,9 +133,8 @@ def verify(
     for tensor in parse(as_bytes(data), limits, counting, expected, base, state_name(follows))[1]:
         header = tensor.header
         if header.based:
-            elements = base_elements(base, tensor.key, header)
+            check_base(tensor, base_elements(base, tensor.key, header))
             if header.is_patch:
                 deque(stage([tensor], base, 1), maxlen=0)
                 continue
-            check_base(tensor, elements)
         check_values(tensor)

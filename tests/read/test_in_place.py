@@ -167,7 +167,7 @@ def test_a_read_only_base_can_be_listed_but_not_written():
 
 @each("options", [{"version": 2}, {}, {"follows": "a"}])
 def test_memory_follows_the_changes(options):
-    old = {name: normal(1 << 20, BF16, n) for n, name in enumerate("abcd")}
+    old = {name: normal(1 << 20, BF16, n) for n, name in enumerate("abcdefghijklmnop")}
     new = copied(old)
     for x in new.values():
         x[::400] *= 2
@@ -179,7 +179,7 @@ def test_memory_follows_the_changes(options):
     finally:
         tracemalloc.stop()
     assert_same(old, new)
-    assert peak < (8 << 20) / 20
+    assert peak < (32 << 20) / 20
 
 
 def test_load_fills_out_from_a_path_or_from_a_socket_that_times_out(tmp_path):
@@ -208,3 +208,25 @@ def test_load_leaves_out_alone_if_the_file_is_not_one_whole_message(tmp_path, co
     with pytest.raises(gw.DecodeError):
         gw.load(path, out=held)
     assert_same(held, old)
+
+
+def test_verify_names_the_fault_that_decode_does_when_there_are_two():
+    from fuzz.forge.repairing import repair
+
+    # Two parts: the damage is in the first, and the wrong base in the second.
+    old = np.ones((1 << 24) + 8, BF16)
+    new, other = old.copy(), old.copy()
+    new[:40:4] *= 2
+    other[-1] *= 2
+    data, seen = gw.encode(new, base=old, version=2), set()
+    for at in range(len(data) - 40, len(data) - 20):
+        damaged = bytearray(data)
+        damaged[at] ^= 4
+        damaged, kinds = repair(bytes(damaged)), []
+        for read in gw.decode, gw.verify:
+            with pytest.raises(gw.DecodeError) as caught:
+                read(damaged, base=other)
+            kinds.append(type(caught.value))
+        assert kinds[0] is kinds[1]
+        seen.add(kinds[0])
+    assert gw.MismatchError in seen
