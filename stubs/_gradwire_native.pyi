@@ -432,7 +432,7 @@ def unpack(data: _Buffer, width: int, symbols: _Buffer) -> int:
 MOST_CLASSES: int
 
 class ChangesFound(NamedTuple):
-    count: int
+    changes: int
     total: int
 
 def compare(

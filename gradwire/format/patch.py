@@ -56,7 +56,7 @@ def _find_changes(
     lists = np.empty(count, U32), np.empty(count, base.dtype), np.empty(count, base.dtype)
     first = positions.start - origin
     found = native.find_changes(base, first, positions.bounds, ends, gaps, planes, *lists)
-    if found.count != count:
+    if found.changes != count:
         raise refuse("positions", "a class of the base has fewer members than the gaps need")
     return Changes(origin, *lists), found.total
 

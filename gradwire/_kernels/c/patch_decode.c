@@ -80,12 +80,12 @@ INLINE int64_t find_changes(int size, items_in base, size_t first, bytes_in boun
         }
         for (uint64_t words = simd_between(marked.flags, 1, 1); words; words &= words - 1) {
             const size_t w = (size_t)__builtin_ctzll(words);
-            for (uint64_t *mask = marked.masks + w; *mask; *mask &= *mask - 1, found.count++) {
+            for (uint64_t *mask = marked.masks + w; *mask; *mask &= *mask - 1, found.changes++) {
                 const size_t i = 64 * w + (size_t)__builtin_ctzll(*mask);
                 const uint64_t was = load(size, x, i);
-                offsets.data[found.count] = (uint32_t)(first + from + i);
-                store(size, old, found.count, was);
-                store(size, new, found.count, after_step(size, was, load(size, marked.steps, i)));
+                offsets.data[found.changes] = (uint32_t)(first + from + i);
+                store(size, old, found.changes, was);
+                store(size, new, found.changes, after_step(size, was, load(size, marked.steps, i)));
             }
         }
     }

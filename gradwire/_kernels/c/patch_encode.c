@@ -33,11 +33,11 @@ INLINE int64_t compare(int size, items_in base, items_in changed, size_t first, 
             starts[groups] = at, groups += masks[groups] != 0;
         }
         for (size_t g = 0; g < groups; g++) {
-            for (uint64_t mask = masks[g]; mask; mask &= mask - 1, found.count++) {
+            for (uint64_t mask = masks[g]; mask; mask &= mask - 1, found.changes++) {
                 const size_t i = starts[g] + (size_t)__builtin_ctzll(mask);
-                offsets[found.count] = (uint32_t)(first + from + i);
-                store(size, old, found.count, load(size, x, i));
-                store(size, new, found.count, load(size, y, i));
+                offsets[found.changes] = (uint32_t)(first + from + i);
+                store(size, old, found.changes, load(size, x, i));
+                store(size, new, found.changes, load(size, y, i));
             }
         }
         found.total += gw_check_total((bytes_in){x, n * size, 1}, (first + from) * size);

@@ -9,7 +9,7 @@ enum { GW_MOST_CLASSES = 16 };
 
 /* How many changes there are, and the check's total over the range of the base. */
 typedef struct {
-    size_t count;
+    size_t changes;
     uint64_t total;
 } gw_changes_found;
 
