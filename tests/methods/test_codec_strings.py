@@ -141,7 +141,7 @@ def test_errors_derive_from_one_class_and_survive_pickling():
         gw.NonFiniteError: lambda: gw.encode({"w": np.array([np.inf], F32)}, "sign"),
         gw.TruncatedError: lambda: gw.decode(data[:50]),
         gw.CorruptError: lambda: gw.decode(data[:50] + bytes(len(data))),
-        gw.UnsupportedError: lambda: gw.decode(data[:4] + b"\x02" + data[5:]),
+        gw.UnsupportedError: lambda: gw.decode(data[:4] + b"\x03" + data[5:]),
         gw.LimitError: lambda: gw.decode(data, limits=gw.Limits(max_bytes=1)),
         gw.MismatchError: lambda: gw.decode(data, like={}),
     }

@@ -92,7 +92,7 @@ def _few_values(values: Array) -> list[tuple[Array, Rounding]]:
         # Narrow floats have rounded the larger values most, so the fit goes from zero outward.
         order = np.abs(wide).argsort()
         gaps = np.diff(np.sort(wide[order[:8]]))
-        step = gaps[gaps < 1.5 * gaps.min()].mean() if table.size > 1 else np.nan
+        step = gaps[gaps <= 1.5 * gaps.min()].mean() if table.size > 1 else np.nan
         for count in 8, 24, 72, table.size:
             levels = np.rint(wide[order[:count]] / step)
             step = wide[order[:count]] / (levels @ levels) @ levels
