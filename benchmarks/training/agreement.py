@@ -14,6 +14,7 @@ from benchmarks.training.ranks import results
 from benchmarks.training.trainer import Run, Trainer
 from gradwire.torch import DiLoCo, HookState
 from gradwire.torch.link import Link
+from gradwire.torch.shared_weights import SharedWeights
 
 _STEPS = 100
 _OUTER = {"outer_lr": 0.7, "outer_momentum": 0.3, "steps": _STEPS}
@@ -24,7 +25,7 @@ RUNS = {
     "DiLoCo, `budget(bits=0.5)`, every step": Run("budget(bits=0.5)", sync_every=1, **_OUTER),
 }
 # All the work of the check. Its eight bytes ride in a header that is sent anyway.
-_PARTS = (Link, "begin"), (HookState, "_facts"), (DiLoCo, "_facts"), (DiLoCo, "_shared_state")
+_PARTS = (Link, "begin"), (HookState, "_facts"), (DiLoCo, "_facts"), (SharedWeights, "facts")
 
 
 def _measure(run: Run) -> tuple[float, float]:

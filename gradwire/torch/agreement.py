@@ -24,6 +24,7 @@ _ERROR_FIELDS = ("tensor", "offset", "argument", "minimum", "refusal", "limit", 
 _SAME_STEP = "restore every rank from the same step, and make the same calls on each"
 _HINTS = {
     "steps": _SAME_STEP,
+    "shards": "group must join the ranks that hold the same shard, one from each island",
     "encoders' steps": f"{_SAME_STEP}, with one Encoder for each group",
     "shared weights": f"{_SAME_STEP}; on mixed hardware, use the default outer optimizer",
     "places in the call": "a call was interrupted or repeated on only some ranks",

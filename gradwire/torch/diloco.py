@@ -1,33 +1,53 @@
-"""`DiLoCo`: many local steps, then one compressed exchange and a step of an outer optimizer.
+"""`DiLoCo`: many local steps, then a compressed exchange and a step of an outer optimizer.
 
-Every rank keeps the same anchor, a copy of the parameters as of the last synchronization. The
-pseudo-gradient is the anchor less the local parameters; the outer optimizer moves the anchor by the
-mean of those, and the model restarts from it.
+The `timetable` says when each part of the model is due. Its exchange is a round (`rounds`), which
+runs at once or in the background, and whose outcome moves the `shared_weights` and the model.
 """
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
-from itertools import compress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 import gradwire as gw
 
-from .agreement import checksum, flat_bytes
 from .atomic import exclusive
-from .floats import all_finite, working_dtype
-from .groups import Group
+from .background import background_thread, in_this_stream
+from .groups import Group, side_group
+from .islands import Island, local_part, replicated_names, reshard
 from .link import Link
-from .outer import PortableSGD, settings_of, state_checksum
-from .rank_state import RankState, describe_tensors, require_count
-from .reduction import Reduction
-from .rules import Schedule, short_name, uncompiled
+from .model_state import broadcast, mean_buffers
+from .outer import PortableSGD
+from .rank_state import RankState, describe_tensors, loaded, require_count
+from .rounds import Outcome, copies_like, exchange
+from .rules import Schedule
+from .shared_weights import SharedWeights
+from .timetable import Timetable, cut_into_parts
+
+# What a state from before there were these options stands for.
+_FIRST_MODE = {"residual": "buffer", "overlap": 0, "parts": 1}
+
+
+@dataclass
+class _InFlight:
+    """The exchange of a part, whose outcome is applied once `steps` has reached `due`."""
+
+    part: int
+    due: int
+    outcome: Future[Outcome] | Outcome | BaseException
+
+    def wait(self) -> Outcome | BaseException:
+        if isinstance(self.outcome, Future):
+            self.outcome = self.outcome.exception() or self.outcome.result()
+        return self.outcome
 
 
 class DiLoCo(RankState):
@@ -36,8 +56,12 @@ class DiLoCo(RankState):
     Call `step()` in place of `inner_optimizer.step()`, equally often on every rank.
     The outer optimizer is Nesterov SGD with `outer_lr` and `outer_momentum`, or whatever
     `outer_optimizer` returns when given a list of parameters. Before each of its steps the
-    parameters shrink by its learning rate times `weight_decay`. `decay` is that of the error
-    feedback. Constructing it gives every rank the first rank's parameters and buffers.
+    parameters shrink by its learning rate times `weight_decay`.
+
+    What the codec leaves unsent waits in a "buffer", which fades by `decay`, or with
+    `residual="model"` stays in this rank's weights. With `overlap`, an exchange runs in the
+    background and is applied that many steps later. The model is cut into `parts`, which take
+    turns. Constructing it gives every rank the first rank's parameters and buffers.
     """
 
     def __init__(
@@ -47,6 +71,9 @@ class DiLoCo(RankState):
         codec: Schedule = "budget(bits=0.5)",
         *,
         sync_every: int,
+        residual: str = "buffer",
+        overlap: int = 0,
+        parts: int | None = None,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.3,
         outer_optimizer: Callable[[list[Tensor]], Optimizer] | None = None,
@@ -68,6 +95,13 @@ class DiLoCo(RankState):
         _require_rate("weight_decay", weight_decay)
         if outer_optimizer is not None and not callable(outer_optimizer):
             raise gw.InputError("outer_optimizer must be a function that makes an optimizer")
+        if residual not in ("buffer", "model"):
+            raise gw.InputError(f"residual must be 'buffer' or 'model', not {residual!r}")
+        if residual == "model" and (not error_feedback or decay != 1):
+            raise gw.InputError(
+                "residual='model' has no buffer for error_feedback or decay to act on"
+            )
+        reshard(model)
         # named_parameters gives a tied weight once.
         parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
         super().__init__(
@@ -78,33 +112,33 @@ class DiLoCo(RankState):
             strategy=strategy,
             seed=seed,
             on_device=on_device,
-            error_feedback=error_feedback,
+            error_feedback=error_feedback and residual == "buffer",
             decay=decay,
             threads=threads,
         )
         self.model, self.inner_optimizer, self.sync_every = model, inner_optimizer, int(sync_every)
-        self.weight_decay = weight_decay
-        # float32 or wider, so that small outer steps are not lost to a narrow model's rounding.
-        self._anchors = {
-            key: one.detach().to(working_dtype(one.dtype), copy=True)
-            for key, one in self._parameters.items()
-        }
-        anchors = list(self._anchors.values())
-        self.outer_optimizer = (
-            outer_optimizer(anchors)
-            if outer_optimizer
-            else PortableSGD(anchors, outer_lr, outer_momentum, nesterov=outer_momentum > 0)
+        self.weight_decay, self._residual = weight_decay, residual
+        # By the whole tensors' sizes, so that all the ranks of an island cut alike.
+        sizes = {key: one.numel() for key, one in self._parameters.items()}
+        self._parts, self._overlap = cut_into_parts(sizes, sync_every, overlap, parts), int(overlap)
+        self._timetable = Timetable([False] * len(self._parts))
+        default = partial(
+            PortableSGD, lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
-        _require_type("what outer_optimizer returns", self.outer_optimizer, Optimizer)
-        groups = self.outer_optimizer.param_groups
-        if {id(one) for group in groups for one in group["params"]} != set(map(id, anchors)):
-            raise gw.InputError(
-                "outer_optimizer must optimize all the parameters that it is given, and no others"
-            )
-        with exclusive(self._link.group, "process group"):
-            self._broadcast_model()
-        self._shared_buffers = {name: one.clone() for name, one in self._buffers().items()}
-        self._local_steps = 0
+        self._shared = SharedWeights(
+            model, self._parameters, self._labels, outer_optimizer or default
+        )
+        self._island, self._exact = Island(parameters.values()), replicated_names(self._parameters)
+        # The owner of a shard codes a mean, whose remainder belongs to no rank's model.
+        self._owner_encoder: gw.Encoder | None = None
+        if residual == "model" and self.strategy == "sharded":
+            self._owner_encoder = copy.copy(self._encoder)
+            self._owner_encoder.error_feedback = True
+        self._in_flight: _InFlight | None = None
+        # What `sync` has taken out of the model, until the next step; and whether that is all.
+        self._set_aside: dict[str, Tensor] = {}
+        self._all_equal = True
+        self._start()
 
     @classmethod
     def sparseloco(
@@ -118,11 +152,19 @@ class DiLoCo(RankState):
         preset: dict[str, Any] = {"decay": 0.95, "outer_lr": 1.0, "outer_momentum": 0.0}
         return cls(model, inner_optimizer, codec, **preset | options)
 
+    @property
+    def outer_optimizer(self) -> Optimizer:
+        return self._shared.optimizer
+
+    @outer_optimizer.setter
+    def outer_optimizer(self, optimizer: Optimizer) -> None:
+        self._shared.optimizer = optimizer
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner_optimizer.zero_grad(set_to_none)
 
     def step(self) -> bool:
-        """One inner step, and a synchronization if one is due. Returns whether there was one.
+        """One inner step, and any exchange that is due. Returns whether a mean was applied.
 
         A step that the scaler skips still counts, so the ranks stay in time with each other.
         """
@@ -132,159 +174,234 @@ class DiLoCo(RankState):
                 self._scaler.step(self.inner_optimizer)
             else:
                 self.inner_optimizer.step()
-            self.steps, self._local_steps = self.steps + 1, self._local_steps + 1
-            due = self._local_steps >= self.sync_every
-            if due:
-                self.sync()
-            return due
+            return self.after_step()
+
+    def after_step(self) -> bool:
+        """The rest of `step`, for a loop that has stepped the inner optimizer itself."""
+        with exclusive(self, "DiLoCo"), torch.no_grad():
+            self._require_consistent()
+            if self._set_aside:
+                with self._changing():
+                    self._shared.give_to_model(self._set_aside)
+                    self._set_aside = {}
+            self._timetable.count_step()
+            self.steps, self._all_equal = self.steps + 1, False
+            applied = self._in_flight is not None and self.steps >= self._in_flight.due
+            if applied:
+                self._land()
+            if (part := self._timetable.due(self.sync_every)) is None or self._in_flight:
+                return applied
+            if self._overlap:
+                self._launch(part)
+                return applied
+            outcome = self._run_now(part, with_buffers=part + 1 == len(self._parts))
+            with self._changing():
+                self._apply(outcome)
+                self._timetable.take_turn()
+                self._all_equal = self._mode() == _FIRST_MODE
+            return True
 
     def sync(self) -> None:
-        """Synchronizes now, unless no step has been taken since the last time.
+        """Exchanges now whatever has moved, and leaves every rank with the same weights.
 
-        If any rank fails, has diverged or is at another step, all raise, and nothing changes.
+        If any rank fails, has diverged or is at another step, all raise, and the part that was
+        being exchanged is as it was.
         """
         with exclusive(self, "DiLoCo"), torch.no_grad():
             self._require_consistent()
-            if self._local_steps:
-                with exclusive(self._link.group, "process group"):
-                    self._synchronize()
-
-    def _synchronize(self) -> None:
-        link, reduction, deltas = self._link, self._reduction(), {}
-        link.begin(self._facts() | self._shared_state())
-        with link.guard():
-            deltas = self._pseudo_gradients()
-        means = reduction.reduce(deltas, self._shards(self._anchors))
-        buffers = self._mean_buffers()
-        link.agree()
-        with self._changing():
-            self._outer_step(means)
-            reduction.commit()
-            for key, parameter in self._parameters.items():
-                parameter.copy_(self._anchors[key])
-            for name, mean in buffers.items():
-                self._shared_buffers[name] = self.model.get_buffer(name).copy_(mean).clone()
-            self._local_steps = 0
+            if self._all_equal:
+                return
+            self._land()
+            moved = [part for part, has_moved in enumerate(self._timetable.moved) if has_moved]
+            # With no part, a round still takes the buffers, and finds ranks that disagree.
+            parts: Sequence[int | None] = moved if moved else (None,)
+            for part in parts:
+                outcome = self._run_now(part, with_buffers=part == parts[-1])
+                with self._changing():
+                    self._apply(outcome)
+                    if part is not None:
+                        self._timetable.moved[part] = False
+            with self._changing():
+                if self._residual == "model":
+                    self._set_aside = self._shared.take_from_model(self._parameters)
+                else:
+                    self._shared.copy_to_model()
+                self._timetable.start_afresh()
+                self._all_equal = True
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state, both optimizers included. Save this rank's model beside it."""
-        names = uncompiled(self._shared_buffers)
-        with exclusive(self, "DiLoCo"):
-            return super().state_dict() | copy.deepcopy(
-                {
-                    "local_steps": self._local_steps,
-                    "anchors": self._anchors,
-                    "buffers": {names[name]: one for name, one in self._shared_buffers.items()},
-                    "inner_optimizer": self.inner_optimizer.state_dict(),
-                    "outer_optimizer": self.outer_optimizer.state_dict(),
-                }
-            )
+        """This rank's state, both optimizers included. Save this rank's model beside it.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check(state)
+        It waits for an exchange that is under way, and holds the outcome, still to be applied.
+        """
         with exclusive(self, "DiLoCo"):
+            flight, in_flight = self._in_flight, None
+            if flight and isinstance(outcome := flight.wait(), Outcome):
+                in_flight = {"part": flight.part, "due": flight.due, **outcome.state_dict()}
+            state = super().state_dict() | self._shared.state_dict() | self._timetable.state_dict()
+            if flight and not in_flight:
+                state["moved"][flight.part] = True
+            return state | {
+                "inner_optimizer": copy.deepcopy(self.inner_optimizer.state_dict()),
+                "owner_encoder": self._owner_encoder and self._owner_encoder.state_dict(),
+                "set_aside": copy.deepcopy(self._set_aside),
+                "all_equal": self._all_equal,
+                "in_flight": in_flight,
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, reset_residuals: bool = False) -> None:
+        """With `reset_residuals` it takes the state of any rank, world size or mode, and the model
+        starts again from the shared weights."""
+        self._check(state, reset_residuals)
+        with exclusive(self, "DiLoCo"):
+            if self._in_flight:
+                self._in_flight.wait()
             before = None if self._half_changed else self.state_dict()
             try:
-                super().load_state_dict(state)
+                super().load_state_dict(state, reset_residuals=reset_residuals)
             except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
                 if before:
                     super().load_state_dict(before)
                 raise gw.InputError(f"the state does not fit this DiLoCo: {error!r}") from error
 
-    def _load(self, state: Mapping[str, Any]) -> None:
-        require_count("local_steps", state["local_steps"], 0)
+    def __getstate__(self) -> dict[str, Any]:
+        if self._in_flight:
+            self._in_flight.wait()
+        return {name: value for name, value in vars(self).items() if name != "_sender"}
+
+    def _load(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
         # An optimizer keeps the tensors that it is given, and would go on to change the caller's.
         self.inner_optimizer.load_state_dict(copy.deepcopy(state["inner_optimizer"]))
-        self.outer_optimizer.load_state_dict(copy.deepcopy(state["outer_optimizer"]))
-        self.outer_optimizer.zero_grad()
-        for field, kept in (("anchors", self._anchors), ("buffers", self._shared_buffers)):
-            saved = {plain: state[field][name] for name, plain in uncompiled(state[field]).items()}
-            for name, plain in uncompiled(kept).items():
-                if saved[plain].shape != kept[name].shape:
-                    raise ValueError(f"one of its {field} has another shape")
-                kept[name].copy_(saved[plain])
-        self._local_steps = state["local_steps"]
+        self._shared.load_state_dict(state)
+        self._in_flight, self._set_aside = None, {}
+        if self._owner_encoder:
+            saved = state["encoder" if reset_residuals else "owner_encoder"]
+            self._owner_encoder = loaded(self._owner_encoder, saved, reset_residuals)
+        if reset_residuals:
+            reshard(self.model)
+            with torch.no_grad():
+                self._shared.copy_to_model()
+            self._timetable, self._all_equal = Timetable([False] * len(self._parts)), True
+            return
+        self._timetable.load_state_dict(state)
+        self._all_equal = bool(state.get("all_equal", not self._timetable.local_steps))
+        if set_aside := state.get("set_aside"):
+            self._set_aside = copies_like(set_aside, self._shared.anchors)
+        if flight := state.get("in_flight"):
+            part, due = range(len(self._parts)).index(flight["part"]), int(flight["due"])
+            outcome = Outcome.load(flight, self._anchors_of(part), self._encoders())
+            self._in_flight = _InFlight(part, due, outcome)
 
     def _shared_with_copies(self) -> Iterable[object]:
-        return *super()._shared_with_copies(), self.model, self.inner_optimizer
+        return *super()._shared_with_copies(), self.model, self.inner_optimizer, self._island
 
-    def _shared_state(self) -> dict[str, Any]:
-        """Facts about all that must be the same on every rank, for their weights to stay so."""
-        optimizer = self.outer_optimizer
-        shared = {self._labels[key]: one for key, one in self._anchors.items()}
-        shared |= self._shared_buffers
-        return {
-            "shared weights": {
-                plain: f"checksum {checksum(shared[name])}"
-                for name, plain in uncompiled(shared).items()
-            },
-            "outer optimizers": settings_of(optimizer),
-            "weight decays": float(self.weight_decay),
-            "outer optimizers' states": f"checksum {state_checksum(optimizer)}",
-        }
+    def _mode(self) -> dict[str, Any]:
+        return {"residual": self._residual, "overlap": self._overlap, "parts": len(self._parts)}
 
-    def _buffers(self) -> dict[str, Tensor]:
-        """Those in the model's `state_dict`. The rest are caches, which each rank makes itself."""
-        saved = self.model.state_dict().keys()
-        return {name: one.detach() for name, one in self.model.named_buffers() if name in saved}
+    def _layout(self) -> dict[str, Any]:
+        return super()._layout() | self._mode()
 
-    def _broadcast_model(self) -> None:
-        link = self._link
-        tensors = dict(self.model.named_parameters()) | self._buffers()
-        # A broadcast of tensors that differ in size would hang or abort.
-        link.begin(self._facts() | {"parameters and buffers": describe_tensors(tensors)})
-        with link.guard():
-            self._reduction().check_codec(self._anchors, self._shards(self._anchors))
-        link.agree()
-        first = dist.get_global_rank(link.group, 0)
+    def _check(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
+        super()._check(
+            _FIRST_MODE | dict(state) if isinstance(state, Mapping) else state, reset_residuals
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {"residuals, overlaps or parts": list(self._mode().values())}
+
+    @cached_property
+    def _sender(self) -> ThreadPoolExecutor:
+        return background_thread(next(iter(self._parameters.values())).device, "gradwire-diloco")
+
+    def _encoders(self) -> list[gw.Encoder]:
+        return [self._encoder, *filter(None, [self._owner_encoder])]
+
+    def _anchors_of(self, part: int | None) -> dict[str, Tensor]:
+        """Less any that are empty, as a shard may be."""
+        anchors, keys = self._shared.anchors, [] if part is None else self._parts[part]
+        return {key: anchors[key] for key in keys if anchors[key].numel()}
+
+    def _start(self) -> None:
+        """Checks that the ranks fit together, and gives them all the first one's model."""
+        link, tensors = self._link, dict(self.model.named_parameters())
+        buffers = self._shared.model_buffers()
+        with exclusive(link.group, "process group"):
+            with self._island.together():
+                described = describe_tensors(tensors | buffers)
+                link.begin(self._facts() | {"parameters and buffers": described})
+                with link.guard():
+                    for like in map(self._anchors_of, range(len(self._parts))):
+                        self._reduction(exact=self._exact).check_codec(like, self._shards(like))
+                link.agree()
+            broadcast(link, [*map(local_part, tensors.values()), *buffers.values()])
         with torch.no_grad():
-            for tensor in tensors.values():
-                if tensor.numel():
-                    sent = flat_bytes(tensor).to(link.device)
-                    dist.broadcast(sent, first, link.group)
-                    tensor.copy_(sent.view(tensor.dtype).view(tensor.shape))
-            for key, anchor in self._anchors.items():
-                anchor.copy_(self._parameters[key])
+            self._shared.copy_from_model()
+        if self._overlap:
+            # Training's own collectives go on meanwhile, and could interleave with these.
+            self._link = Link(side_group(link.group))
+            self._link.sent = link.sent
 
-    def _pseudo_gradients(self) -> dict[str, Tensor]:
-        deltas, known = {}, set(map(id, self._parameters.values()))
-        for name, trained in self.model.named_parameters():
-            if trained.requires_grad and id(trained) not in known:
-                why = "the parameter was unfrozen or replaced, and would never be synchronized"
-                raise gw.InputError(f"{why}: make a new DiLoCo").at(name)
-        for key, anchor in self._anchors.items():
-            parameter = self._parameters[key]
-            # The model started from the anchor as rounded, and that rounding is no movement.
-            deltas[key] = anchor.to(parameter.dtype).to(anchor.dtype) - parameter
-            if not all_finite([deltas[key]]):
-                raise gw.NonFiniteError("a parameter is NaN or infinite").at(self._labels[key])
-        return deltas
-
-    def _mean_buffers(self) -> dict[str, Tensor]:
-        """Those that some rank has changed, sent exactly: a lossy variance can be negative."""
-        link, buffers, changed = self._link, {}, b""
-        if not self._shared_buffers:
-            return {}
+    def _begin_round(self, part: int | None, late: bool) -> Callable[[], Outcome]:
+        """Measures the part's movement now, and gives the rest of its exchange."""
+        link, like, deltas = self._link, self._anchors_of(part), {}
+        facts = {"parts due": part, "weight decays": float(self.weight_decay)}
+        link.begin(self._facts() | facts | self._shared.facts(like))
         with link.guard():
-            buffers = {name: self.model.get_buffer(name) for name in self._shared_buffers}
-            changed = bytes(
-                not buffers[name].equal(was) for name, was in self._shared_buffers.items()
-            )
-        wanted = compress(buffers, map(any, zip(*link.gather(changed), strict=True)))
-        labels = {short_name(number): name for number, name in enumerate(wanted)}
-        exact = gw.Encoder("lossless", error_feedback=False, threads=self._encoder.threads)
-        sent = {key: buffers[name] for key, name in labels.items()}
-        means = Reduction(link, exact, sent, set(), labels=labels).reduce(sent, self._shards(sent))
-        return {labels[key]: mean for key, mean in means.items()}
+            reshard(self.model)
+            deltas = self._shared.pseudo_gradients(like)
+        first, *owner = map(copy.copy, self._encoders())
+        reduction = self._reduction(first, owner_encoder=next(iter(owner), None), exact=self._exact)
+        shards, in_model = self._shards(like) if like else None, self._residual == "model"
+        return partial(exchange, reduction, deltas, like, shards, in_model, late)
 
-    def _outer_step(self, means: Mapping[str, Tensor]) -> None:
-        for key, anchor in self._anchors.items():
-            anchor.grad = means[key]
-        for group in self.outer_optimizer.param_groups if self.weight_decay else ():
-            for anchor in group["params"]:
-                anchor.mul_(1 - group["lr"] * self.weight_decay)
-        self.outer_optimizer.step()
-        self.outer_optimizer.zero_grad()
+    def _run_now(self, part: int | None, with_buffers: bool) -> Outcome:
+        link, shared = self._link, self._shared
+        with self._island.together(), exclusive(link.group, "process group"):
+            outcome = self._begin_round(part, late=False)()
+            if with_buffers:
+                threads = self._encoder.threads
+                outcome.buffers = mean_buffers(
+                    link, shared.model_buffers, shared.buffers, self._shards, threads
+                )
+            link.agree()
+        return outcome
+
+    def _launch(self, part: int) -> None:
+        link, run = self._link, self._begin_round(part, late=True)
+
+        def run_and_agree() -> Outcome:
+            with exclusive(link.group, "process group"), torch.no_grad():
+                outcome = run()
+                link.agree()
+            return outcome
+
+        with self._changing():
+            task = in_this_stream(run_and_agree, next(iter(self._parameters.values())).device)
+            self._in_flight = _InFlight(part, self.steps + self._overlap, self._sender.submit(task))
+            self._timetable.take_turn()
+
+    def _land(self) -> None:
+        """Applies the exchange that is under way. If that failed, its movement goes with the
+        next."""
+        if not (flight := self._in_flight):
+            return
+        outcome = flight.wait()
+        try:
+            with self._island.together():
+                if isinstance(outcome, BaseException):
+                    raise outcome
+        except Exception:
+            self._in_flight, self._timetable.moved[flight.part] = None, True
+            raise
+        with self._changing():
+            self._apply(outcome)
+            self._in_flight = None
+
+    def _apply(self, outcome: Outcome) -> None:
+        reshard(self.model)
+        self._shared.apply(outcome, self.weight_decay)
+        self._encoder = outcome.encoders[0]
+        self._owner_encoder = outcome.encoders[1] if self._owner_encoder else None
 
 
 def _require_type(name: str, value: object, kind: type) -> None:

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire as gw
 
+from .background import background_thread
 from .backward import BackwardPass
 from .buckets import GradientViews, as_reals, fixed_groups, reduced_parameters
 from .link import Link
@@ -79,11 +80,11 @@ class HookState(RankState):
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "skipped": self.skipped, "complex_as_reals": True}
 
-    def _check(self, state: Mapping[str, Any]) -> None:
-        super()._check(state)
+    def _check(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
+        super()._check(state, reset_residuals)
         require_count("the state's skipped", state.get("skipped"), 0)
 
-    def _load(self, state: Mapping[str, Any]) -> None:
+    def _load(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
         self.skipped, self._steps_compared = state["skipped"], False
         has_complex = any(map(torch.is_complex, self._parameters.values()))
         if has_complex and "complex_as_reals" not in state:
@@ -131,10 +132,7 @@ class HookState(RankState):
 
     @cached_property
     def _sender(self) -> ThreadPoolExecutor:
-        # A new thread is on GPU 0, and would open a context there just to leave a stream.
-        device = next(iter(self._parameters.values())).device
-        start = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
-        return ThreadPoolExecutor(1, "gradwire-ddp", start)
+        return background_thread(next(iter(self._parameters.values())).device, "gradwire-ddp")
 
     def _first_and_last(self, bucket: GradBucket) -> tuple[bool, bool]:
         """Whether a bucket is the first of its step, and whether the last.

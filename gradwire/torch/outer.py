@@ -1,5 +1,6 @@
 """DiLoCo's outer optimizer, which must take the same step on every rank."""
 
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from .agreement import checksum
 
 # These choose an implementation or name things, and leave the step as it is.
 _INCIDENTAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_PIECE = 1 << 20
 
 
 class PortableSGD(SGD):
@@ -24,21 +26,33 @@ class PortableSGD(SGD):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    parameter.sub_(self._direction(parameter, parameter.grad, group) * group["lr"])
+                    self._step(parameter, parameter.grad, group)
 
-    def _direction(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> Tensor:
-        gradient = -gradient if group["maximize"] else gradient
-        if group["weight_decay"]:
-            gradient = gradient + parameter * group["weight_decay"]
-        if not (momentum := group["momentum"]):
-            return gradient
-        buffer: Tensor | None = self.state[parameter].get("momentum_buffer")
-        if buffer is None:
-            buffer = self.state[parameter]["momentum_buffer"] = gradient.clone()
-        else:
-            damped = gradient * (1 - group["dampening"]) if group["dampening"] else gradient
-            buffer.mul_(momentum).add_(damped)
-        return (buffer * momentum).add_(gradient) if group["nesterov"] else buffer
+    def _step(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """In pieces, so that the terms take little memory."""
+        buffer = self.state[parameter].get("momentum_buffer") if group["momentum"] else parameter
+        if is_first := buffer is None:
+            buffer = self.state[parameter]["momentum_buffer"] = torch.empty_like(parameter)
+        count = parameter.numel() // _PIECE + 1
+        pieces = (one.chunk(count) if count > 1 else [one] for one in (parameter, gradient, buffer))
+        for own, slope, kept in zip(*pieces, strict=True):
+            own.sub_(_direction(own, slope, kept, is_first, group) * group["lr"])
+
+
+def _direction(
+    parameter: Tensor, gradient: Tensor, buffer: Tensor, is_first: bool, group: dict[str, Any]
+) -> Tensor:
+    gradient = -gradient if group["maximize"] else gradient
+    if group["weight_decay"]:
+        gradient = gradient + parameter * group["weight_decay"]
+    if not (momentum := group["momentum"]):
+        return gradient
+    if is_first:
+        buffer.copy_(gradient)
+    else:
+        damped = gradient * (1 - group["dampening"]) if group["dampening"] else gradient
+        buffer.mul_(momentum).add_(damped)
+    return (buffer * momentum).add_(gradient) if group["nesterov"] else buffer
 
 
 def settings_of(optimizer: Optimizer) -> list[Any]:
@@ -49,8 +63,8 @@ def settings_of(optimizer: Optimizer) -> list[Any]:
     return [type(optimizer).__name__, *groups]
 
 
-def state_checksum(optimizer: Optimizer) -> int:
-    states = optimizer.state.values()
+def state_checksum(optimizer: Optimizer, parameters: Iterable[Tensor]) -> int:
+    states = map(optimizer.state.get, parameters)
     tensors = (one for state in states if isinstance(state, dict) for one in state.values())
     return sum(checksum(one) for one in tensors if isinstance(one, Tensor))
 

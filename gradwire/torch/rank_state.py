@@ -13,12 +13,15 @@ import gradwire as gw
 from .agreement import dtype_and_shape
 from .atomic import Atomic
 from .device import DeviceEncoder
+from .islands import shard_of
 from .link import Link
 from .reduction import Reduction, choose_strategy
 from .rules import Schedule, short_name, uncompiled
 from .shards import Shards, shards_of
 
 _STATE_VERSION = 1
+# A state that is loaded without its residuals must match in these alone.
+_MODEL_FIELDS = ("kind", "version", "parameters", "shards")
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -32,6 +35,17 @@ def describe_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         plain: f"{dtype_and_shape(tensors[name])} as number {number}"
         for number, (name, plain) in enumerate(uncompiled(tensors).items())
     }
+
+
+def loaded(encoder: gw.Encoder, state: Mapping[str, Any], reset_residuals: bool) -> gw.Encoder:
+    """A copy with that state; or with its own seed, no residuals, and only that state's step."""
+    encoder = copy.copy(encoder)
+    if reset_residuals:
+        encoder.reset()
+        step, state = state.get("host", state).get("step"), encoder.state_dict()
+        state.get("host", state)["step"] = step
+    encoder.load_state_dict(state)
+    return encoder
 
 
 class RankState(Atomic):
@@ -59,6 +73,7 @@ class RankState(Atomic):
         self._labels = {short_name(number): name for number, name in enumerate(parameters)}
         self._parameters = {key: parameters[name] for key, name in self._labels.items()}
         self._descriptions = describe_tensors(parameters)
+        self._shards_held = sorted({shard_of(one) for one in parameters.values()} - {""})
         self._checked_globs: set[tuple[str, ...]] = set()
         if on_device is None:
             on_device = not all(parameter.is_cpu for parameter in parameters.values())
@@ -91,17 +106,19 @@ class RankState(Atomic):
             "encoder": self._encoder.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues from the `state_dict()` of the same rank. A refused state changes nothing."""
-        self._check(state)
-        encoder = copy.copy(self._encoder)
-        encoder.load_state_dict(state["encoder"])
+    def load_state_dict(self, state: Mapping[str, Any], *, reset_residuals: bool = False) -> None:
+        """Continues from the `state_dict()` of the same rank. A refused state changes nothing.
+
+        With `reset_residuals` it may be that of any rank, world size or strategy.
+        """
+        self._check(state, reset_residuals)
+        encoder = loaded(self._encoder, state["encoder"], reset_residuals)
         with self._changing():
             self._encoder = encoder
             self.steps, self._link.sent = state["steps"], state["bytes_sent"]
-            self._load(state)
+            self._load(state, reset_residuals)
 
-    def _load(self, state: Mapping[str, Any]) -> None:
+    def _load(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
         """Takes the rest of a state that has passed `_check`."""
 
     def _shared_with_copies(self) -> Iterable[object]:
@@ -112,6 +129,7 @@ class RankState(Atomic):
         return {
             "calls": type(self).__name__,
             "strategies": self.strategy,
+            "shards": self._shards_held,
             "models": self._descriptions,
             "steps": self.steps,
         }
@@ -120,10 +138,10 @@ class RankState(Atomic):
         shapes = {key: tensor.shape for key, tensor in tensors.items()}
         return shards_of(shapes, sparse, self._link.size) if self.strategy == "sharded" else None
 
-    def _reduction(self, **options: Any) -> Reduction:
+    def _reduction(self, encoder: gw.Encoder | None = None, **options: Any) -> Reduction:
         return Reduction(
             self._link,
-            self._encoder,
+            encoder or self._encoder,
             self._parameters,
             self._checked_globs,
             self._labels,
@@ -139,20 +157,24 @@ class RankState(Atomic):
             "world_size": self._link.size,
             "rank": self._link.rank,
             "strategy": self.strategy,
+            "shards": self._shards_held,
             "parameters": [list(pair) for pair in zip(self._descriptions, shapes, strict=True)],
         }
 
-    def _check(self, state: Mapping[str, Any]) -> None:
+    def _check(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
         if not isinstance(state, Mapping) or "encoder" not in state:
             raise gw.InputError(f"expected the state_dict() of a {type(self).__name__}")
-        saved = {**state, "parameters": _without_compilation(state.get("parameters"))}
+        saved = {"shards": [], **state, "parameters": _without_compilation(state.get("parameters"))}
         for field, expected in self._layout().items():
-            if (found := saved.get(field)) != expected:
-                if isinstance(expected, list):
-                    raise gw.InputError(f"the state was saved with other {field}")
-                raise gw.InputError(
-                    f"the state's {field} is {found!r}, but here it is {expected!r}"
+            is_fixed, found = field in _MODEL_FIELDS, saved.get(field)
+            if found != expected and (is_fixed or not reset_residuals):
+                why = f"the state's {field} is {found!r}, but here it is {expected!r}"
+                why = (
+                    f"the state was saved with other {field}" if isinstance(expected, list) else why
                 )
+                error = gw.InputError(why)
+                advice = "to go on without its residuals, pass reset_residuals=True"
+                raise error if is_fixed else error.advise("reset_residuals", advice)
         for field in ("steps", "bytes_sent"):
             require_count(f"the state's {field}", state.get(field), 0)
 

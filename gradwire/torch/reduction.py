@@ -26,6 +26,8 @@ from .shards import Shards, place, whole_pieces
 # in smaller pieces. Up to here the better result is worth at most twice the bytes.
 _GATHER_UP_TO = 4
 
+_EXACT = gw.Rule(gw.Codec.parse("lossless"), "")
+
 # Empty ones, by their tensors' names and dtypes.
 Accumulators = dict[tuple[object, ...], gw.Accumulator]
 
@@ -43,7 +45,9 @@ class Reduction:
 
     Rules are matched against `originals`, by name on the wire, and `labels` gives the user's name
     for each. With `partial`, a rank may leave tensors out, which count as zeros. A caller whose
-    tensors never change shape or device may keep `accumulators` from step to step.
+    tensors never change shape or device may keep `accumulators` from step to step. The tensors
+    named in `exact` travel losslessly, whatever the rules say. An `owner_encoder` takes over the
+    second stage of a sharded reduction, and `sent` has the messages of the first.
     """
 
     def __init__(
@@ -56,13 +60,17 @@ class Reduction:
         partial: bool = False,
         average: bool = True,
         accumulators: Accumulators | None = None,
+        exact: Collection[str] = (),
+        owner_encoder: gw.Encoder | None = None,
     ) -> None:
         self.link, self._encoder, self.partial = link, encoder, partial
         self._originals, self._checked_globs = originals, checked_globs
         self._labels = labels or {name: name for name in originals}
         self._weight = 1 / link.size if average else 1.0
         self._accumulators = {} if accumulators is None else accumulators
-        self._prepared: list[gw.Pending] = []
+        self._exact, self.encoders = exact, [encoder, *filter(None, [owner_encoder])]
+        self._prepared: list[list[gw.Pending]] = [[] for _ in self.encoders]
+        self.sent: list[bytes] = []
 
     def reduce(
         self, tensors: Mapping[str, Tensor], shards: Shards | None, absent: Collection[str] = ()
@@ -92,7 +100,12 @@ class Reduction:
                 gw.check_codec(self._codec(like, names), like)
 
     def commit(self) -> None:
-        self._encoder.commit(*self._prepared)
+        for encoder, prepared in zip(self.encoders, self._prepared, strict=True):
+            encoder.commit(*prepared)
+
+    def encode(self, tensors: Mapping[str, Tensor]) -> bytes:
+        """This rank's message for a gather."""
+        return self._encode(tensors, {name: name for name in tensors})
 
     def _sharded(
         self, tensors: Mapping[str, Tensor], shards: Shards, absent: Collection[str]
@@ -111,13 +124,13 @@ class Reduction:
             for owner, parts in enumerate(present):
                 if owner != link.rank:
                     outgoing[owner] = self._encode(parts, names)
-        arrived = link.exchange(outgoing)
+        self.sent, arrived = outgoing, link.exchange(outgoing)
         with link.guard():
             own = views[link.rank]
             del arrived[link.rank]
             sums = self._add(arrived, own, names, self._weight, present[link.rank])
             narrowed = {key: sums[key].to(view.dtype) for key, view in own.items() if key in sums}
-            message = self._encode(narrowed, names)
+            message = self._encode(narrowed, names, stage=-1)
         arrived = link.gather(message)
         results: dict[str, Tensor] = {}
         with link.guard():
@@ -126,19 +139,22 @@ class Reduction:
                     place(values, shard[key], tensors[names[key]].shape, results)
         return results
 
-    def _encode(self, parts: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
+    def _encode(
+        self, parts: Mapping[str, Tensor], names: Mapping[str, str], stage: int = 0
+    ) -> bytes:
         if not parts:
             return b""
         with self._user_names(names):
             codec = self._codec(parts, names)
-            self._prepared.append(self._encoder.prepare(parts, codec=codec))
-        return self._prepared[-1].data
+            self._prepared[stage].append(self.encoders[stage].prepare(parts, codec=codec))
+        return self._prepared[stage][-1].data
 
     @cached_property
     def _rules(self) -> dict[str, gw.Rule]:
         """Found on first use, under the link's guard, since a schedule may raise."""
         named = {self._labels[key]: one for key, one in self._originals.items()}
-        return rules_for(self._encoder.rules, named, self._checked_globs)
+        exact = dict.fromkeys((self._labels[key] for key in self._exact), _EXACT)
+        return rules_for(self._encoder.rules, named, self._checked_globs) | exact
 
     def _codec(self, keys: Iterable[str], names: Mapping[str, str]) -> gw.CodecLike:
         """Rules are about the user's tensors, and the encoder sees only wire names and pieces."""
