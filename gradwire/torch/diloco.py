@@ -2,15 +2,12 @@
 
 The `timetable` says when each part of the model is due. Its exchange is a round (`rounds`), which
 runs at once or in the background, and whose outcome moves the `shared_weights` and the model.
+The pieces of a round are in `round_state`, and `managed` puts them together for torchft.
 """
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property, partial
-from numbers import Real
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -20,14 +17,17 @@ from torch.optim import Optimizer
 import gradwire as gw
 
 from .atomic import exclusive
-from .background import background_thread, in_this_stream
+from .diloco_options import check_outer, check_residual, check_with_manager, require_type
 from .groups import Group, side_group
 from .islands import Island, local_part, replicated_names, reshard
 from .link import Link
-from .model_state import broadcast, mean_buffers
+from .managed import ManagedRounds
+from .model_state import broadcast
 from .outer import PortableSGD
-from .rank_state import RankState, describe_tensors, loaded, require_count
-from .rounds import Outcome, copies_like, exchange
+from .quorum import Quorum
+from .rank_state import describe_tensors, loaded, require_count
+from .round_state import RoundState
+from .rounds import InFlight, Outcome, copies_like
 from .rules import Schedule
 from .shared_weights import SharedWeights
 from .timetable import Timetable, cut_into_parts
@@ -36,21 +36,7 @@ from .timetable import Timetable, cut_into_parts
 _FIRST_MODE = {"residual": "buffer", "overlap": 0, "parts": 1}
 
 
-@dataclass
-class _InFlight:
-    """The exchange of a part, whose outcome is applied once `steps` has reached `due`."""
-
-    part: int
-    due: int
-    outcome: Future[Outcome] | Outcome | BaseException
-
-    def wait(self) -> Outcome | BaseException:
-        if isinstance(self.outcome, Future):
-            self.outcome = self.outcome.exception() or self.outcome.result()
-        return self.outcome
-
-
-class DiLoCo(RankState):
+class DiLoCo(RoundState):
     """An optimizer wrapper for local steps with a compressed exchange every `sync_every`.
 
     Call `step()` in place of `inner_optimizer.step()`, equally often on every rank.
@@ -62,7 +48,11 @@ class DiLoCo(RankState):
     `residual="model"` stays in this rank's weights. With `overlap`, an exchange runs in the
     background and is applied that many steps later. The model is cut into `parts`, which take
     turns. Constructing it gives every rank the first rank's parameters and buffers.
+
+    With a torchft `manager`, the ranks are whichever islands it finds for each round.
     """
+
+    _managed: ManagedRounds | None = None
 
     def __init__(
         self,
@@ -80,6 +70,7 @@ class DiLoCo(RankState):
         weight_decay: float = 0.0,
         scaler: torch.amp.GradScaler | None = None,
         group: Group = None,
+        manager: Any = None,
         strategy: str = "auto",
         error_feedback: bool = True,
         decay: float = 1.0,
@@ -87,27 +78,21 @@ class DiLoCo(RankState):
         threads: int | None = None,
         on_device: bool | None = None,
     ) -> None:
-        _require_type("model", model, torch.nn.Module)
-        _require_type("inner_optimizer", inner_optimizer, Optimizer)
+        require_type("model", model, torch.nn.Module)
+        require_type("inner_optimizer", inner_optimizer, Optimizer)
         require_count("sync_every", sync_every, 1)
-        _require_rate("outer_lr", outer_lr)
-        _require_rate("outer_momentum", outer_momentum, 1)
-        _require_rate("weight_decay", weight_decay)
-        if outer_optimizer is not None and not callable(outer_optimizer):
-            raise gw.InputError("outer_optimizer must be a function that makes an optimizer")
-        if residual not in ("buffer", "model"):
-            raise gw.InputError(f"residual must be 'buffer' or 'model', not {residual!r}")
-        if residual == "model" and (not error_feedback or decay != 1):
-            raise gw.InputError(
-                "residual='model' has no buffer for error_feedback or decay to act on"
-            )
+        check_outer(outer_lr, outer_momentum, weight_decay, outer_optimizer)
+        check_residual(residual, error_feedback, decay)
+        if manager is not None:
+            check_with_manager(group, strategy)
         reshard(model)
         # named_parameters gives a tied weight once.
         parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
+        quorum = None if manager is None else Quorum(manager, parameters.values())
         super().__init__(
             parameters,
             codec,
-            Link(group, parameters.values()),
+            quorum or Link(group, parameters.values()),
             scaler=scaler,
             strategy=strategy,
             seed=seed,
@@ -130,15 +115,17 @@ class DiLoCo(RankState):
         )
         self._island, self._exact = Island(parameters.values()), replicated_names(self._parameters)
         # The owner of a shard codes a mean, whose remainder belongs to no rank's model.
-        self._owner_encoder: gw.Encoder | None = None
+        self._owner_encoder = None
         if residual == "model" and self.strategy == "sharded":
             self._owner_encoder = copy.copy(self._encoder)
             self._owner_encoder.error_feedback = True
-        self._in_flight: _InFlight | None = None
-        # What `sync` has taken out of the model, until the next step; and whether that is all.
-        self._set_aside: dict[str, Tensor] = {}
-        self._all_equal = True
-        self._start()
+        self._in_flight = None
+        self._set_aside, self._all_equal = {}, True
+        if quorum:
+            self._managed = ManagedRounds(self, quorum, seed)
+            self._managed.join()
+        else:
+            self._start()
 
     @classmethod
     def sparseloco(
@@ -180,17 +167,15 @@ class DiLoCo(RankState):
         """The rest of `step`, for a loop that has stepped the inner optimizer itself."""
         with exclusive(self, "DiLoCo"), torch.no_grad():
             self._require_consistent()
-            if self._set_aside:
-                with self._changing():
-                    self._shared.give_to_model(self._set_aside)
-                    self._set_aside = {}
+            self._give_back()
             self._timetable.count_step()
             self.steps, self._all_equal = self.steps + 1, False
-            applied = self._in_flight is not None and self.steps >= self._in_flight.due
-            if applied:
-                self._land()
+            is_due = self._in_flight is not None and self.steps >= self._in_flight.due
+            applied = is_due and self._land()
             if (part := self._timetable.due(self.sync_every)) is None or self._in_flight:
                 return applied
+            if self._managed:
+                return self._managed.run("step") or applied
             if self._overlap:
                 self._launch(part)
                 return applied
@@ -209,9 +194,12 @@ class DiLoCo(RankState):
         """
         with exclusive(self, "DiLoCo"), torch.no_grad():
             self._require_consistent()
-            if self._all_equal:
+            if self._all_equal and not (self._managed and self._managed.is_in_doubt):
                 return
             self._land()
+            if self._managed:
+                self._managed.run("sync")
+                return
             moved = [part for part, has_moved in enumerate(self._timetable.moved) if has_moved]
             # With no part, a round still takes the buffers, and finds ranks that disagree.
             parts: Sequence[int | None] = moved if moved else (None,)
@@ -221,13 +209,7 @@ class DiLoCo(RankState):
                     self._apply(outcome)
                     if part is not None:
                         self._timetable.moved[part] = False
-            with self._changing():
-                if self._residual == "model":
-                    self._set_aside = self._shared.take_from_model(self._parameters)
-                else:
-                    self._shared.copy_to_model()
-                self._timetable.start_afresh()
-                self._all_equal = True
+            self._make_equal()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, both optimizers included. Save this rank's model beside it.
@@ -241,6 +223,7 @@ class DiLoCo(RankState):
             state = super().state_dict() | self._shared.state_dict() | self._timetable.state_dict()
             if flight and not in_flight:
                 state["moved"][flight.part] = True
+            state |= self._managed.state_dict() if self._managed else {}
             return state | {
                 "inner_optimizer": copy.deepcopy(self.inner_optimizer.state_dict()),
                 "owner_encoder": self._owner_encoder and self._owner_encoder.state_dict(),
@@ -274,6 +257,8 @@ class DiLoCo(RankState):
         self.inner_optimizer.load_state_dict(copy.deepcopy(state["inner_optimizer"]))
         self._shared.load_state_dict(state)
         self._in_flight, self._set_aside = None, {}
+        if self._managed:
+            self._managed.load_state_dict(state)
         if self._owner_encoder:
             saved = state["encoder" if reset_residuals else "owner_encoder"]
             self._owner_encoder = loaded(self._owner_encoder, saved, reset_residuals)
@@ -290,36 +275,19 @@ class DiLoCo(RankState):
         if flight := state.get("in_flight"):
             part, due = range(len(self._parts)).index(flight["part"]), int(flight["due"])
             outcome = Outcome.load(flight, self._anchors_of(part), self._encoders())
-            self._in_flight = _InFlight(part, due, outcome)
+            self._in_flight = InFlight(part, due, outcome)
 
     def _shared_with_copies(self) -> Iterable[object]:
         return *super()._shared_with_copies(), self.model, self.inner_optimizer, self._island
 
-    def _mode(self) -> dict[str, Any]:
-        return {"residual": self._residual, "overlap": self._overlap, "parts": len(self._parts)}
-
     def _layout(self) -> dict[str, Any]:
-        return super()._layout() | self._mode()
+        anywhere = {"world_size": None, "rank": None} if self._managed else {}
+        return super()._layout() | self._mode() | anywhere
 
     def _check(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
         super()._check(
             _FIRST_MODE | dict(state) if isinstance(state, Mapping) else state, reset_residuals
         )
-
-    def _facts(self) -> dict[str, Any]:
-        return super()._facts() | {"residuals, overlaps or parts": list(self._mode().values())}
-
-    @cached_property
-    def _sender(self) -> ThreadPoolExecutor:
-        return background_thread(next(iter(self._parameters.values())).device, "gradwire-diloco")
-
-    def _encoders(self) -> list[gw.Encoder]:
-        return [self._encoder, *filter(None, [self._owner_encoder])]
-
-    def _anchors_of(self, part: int | None) -> dict[str, Tensor]:
-        """Less any that are empty, as a shard may be."""
-        anchors, keys = self._shared.anchors, [] if part is None else self._parts[part]
-        return {key: anchors[key] for key in keys if anchors[key].numel()}
 
     def _start(self) -> None:
         """Checks that the ranks fit together, and gives them all the first one's model."""
@@ -330,8 +298,7 @@ class DiLoCo(RankState):
                 described = describe_tensors(tensors | buffers)
                 link.begin(self._facts() | {"parameters and buffers": described})
                 with link.guard():
-                    for like in map(self._anchors_of, range(len(self._parts))):
-                        self._reduction(exact=self._exact).check_codec(like, self._shards(like))
+                    self._check_codec()
                 link.agree()
             broadcast(link, [*map(local_part, tensors.values()), *buffers.values()])
         with torch.no_grad():
@@ -341,74 +308,30 @@ class DiLoCo(RankState):
             self._link = Link(side_group(link.group))
             self._link.sent = link.sent
 
-    def _begin_round(self, part: int | None, late: bool) -> Callable[[], Outcome]:
-        """Measures the part's movement now, and gives the rest of its exchange."""
-        link, like, deltas = self._link, self._anchors_of(part), {}
-        facts = {"parts due": part, "weight decays": float(self.weight_decay)}
-        link.begin(self._facts() | facts | self._shared.facts(like))
-        with link.guard():
-            reshard(self.model)
-            deltas = self._shared.pseudo_gradients(like)
-        first, *owner = map(copy.copy, self._encoders())
-        reduction = self._reduction(first, owner_encoder=next(iter(owner), None), exact=self._exact)
-        shards, in_model = self._shards(like) if like else None, self._residual == "model"
-        return partial(exchange, reduction, deltas, like, shards, in_model, late)
-
     def _run_now(self, part: int | None, with_buffers: bool) -> Outcome:
-        link, shared = self._link, self._shared
-        with self._island.together(), exclusive(link.group, "process group"):
-            outcome = self._begin_round(part, late=False)()
-            if with_buffers:
-                threads = self._encoder.threads
-                outcome.buffers = mean_buffers(
-                    link, shared.model_buffers, shared.buffers, self._shards, threads
-                )
-            link.agree()
-        return outcome
+        with self._island.together():
+            return self._exchange(part, with_buffers)
 
-    def _launch(self, part: int) -> None:
-        link, run = self._link, self._begin_round(part, late=True)
-
-        def run_and_agree() -> Outcome:
-            with exclusive(link.group, "process group"), torch.no_grad():
-                outcome = run()
-                link.agree()
-            return outcome
-
-        with self._changing():
-            task = in_this_stream(run_and_agree, next(iter(self._parameters.values())).device)
-            self._in_flight = _InFlight(part, self.steps + self._overlap, self._sender.submit(task))
-            self._timetable.take_turn()
-
-    def _land(self) -> None:
-        """Applies the exchange that is under way. If that failed, its movement goes with the
-        next."""
+    def _land(self) -> bool:
+        """Applies the exchange that is under way, and returns whether it did. If that failed, its
+        movement goes with the next."""
         if not (flight := self._in_flight):
-            return
-        outcome = flight.wait()
+            return False
+        outcome, commits = flight.wait(), self._managed.commits if self._managed else self._commits
         try:
-            with self._island.together():
-                if isinstance(outcome, BaseException):
-                    raise outcome
+            if not commits(outcome) or not isinstance(outcome, Outcome):
+                self._in_flight, self._timetable.moved[flight.part] = None, True
+                return False
         except Exception:
             self._in_flight, self._timetable.moved[flight.part] = None, True
             raise
         with self._changing():
             self._apply(outcome)
             self._in_flight = None
+        return True
 
-    def _apply(self, outcome: Outcome) -> None:
-        reshard(self.model)
-        self._shared.apply(outcome, self.weight_decay)
-        self._encoder = outcome.encoders[0]
-        self._owner_encoder = outcome.encoders[1] if self._owner_encoder else None
-
-
-def _require_type(name: str, value: object, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise gw.InputError(f"{name} must be a torch {kind.__name__}, not {type(value).__name__}")
-
-
-def _require_rate(name: str, value: object, below: float = math.inf) -> None:
-    if not isinstance(value, Real) or not 0 <= float(value) < below:
-        raise gw.InputError(f"{name} must be at least 0 and below {below}, not {value!r}")
+    def _commits(self, outcome: Outcome | BaseException) -> bool:
+        with self._island.together():
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return True

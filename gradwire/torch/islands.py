@@ -3,6 +3,7 @@
 Each rank exchanges its own shard with the ranks that hold the same one in the other islands.
 """
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -84,6 +85,15 @@ class Island:
 
     def __bool__(self) -> bool:
         return bool(self._links)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, at least once."""
+        values = [value]
+        for link in self._links:
+            link.begin({})
+            arrived = link.gather(json.dumps(values).encode())
+            values = [one for message in arrived for one in json.loads(bytes(message))]
+        return values
 
     @contextmanager
     def together(self) -> Iterator[None]:

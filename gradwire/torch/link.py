@@ -69,6 +69,11 @@ class Link:
             )
         return group
 
+    @property
+    def senders(self) -> int:
+        """How many messages a `gather` gives."""
+        return self.size
+
     def begin(self, facts: Facts | None) -> None:
         """Starts a series of exchanges. `facts` is None if this rank fails before it has any."""
         self._facts, self._fingerprint = facts, fingerprint(facts or {})

@@ -48,6 +48,12 @@ def loaded(encoder: gw.Encoder, state: Mapping[str, Any], reset_residuals: bool)
     return encoder
 
 
+def reseeded(encoder: gw.Encoder, seed: int) -> gw.Encoder:
+    state = encoder.state_dict()
+    state.get("host", state)["seed"] = str(seed)
+    return loaded(encoder, state, reset_residuals=False)
+
+
 class RankState(Atomic):
     """One rank's training state. `steps` counts the steps taken; `strategy` is the one in use."""
 

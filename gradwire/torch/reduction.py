@@ -66,7 +66,7 @@ class Reduction:
         self.link, self._encoder, self.partial = link, encoder, partial
         self._originals, self._checked_globs = originals, checked_globs
         self._labels = labels or {name: name for name in originals}
-        self._weight = 1 / link.size if average else 1.0
+        self._weight = 1 / link.senders if average else 1.0
         self._accumulators = {} if accumulators is None else accumulators
         self._exact, self.encoders = exact, [encoder, *filter(None, [owner_encoder])]
         self._prepared: list[list[gw.Pending]] = [[] for _ in self.encoders]

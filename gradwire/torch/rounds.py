@@ -7,6 +7,7 @@ that fails leaves no trace.
 import copy
 import io
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,20 @@ class Outcome:
         for encoder, saved in zip(loaded, state["encoders"], strict=True):
             encoder.load_state_dict(saved)
         return cls(means, taken, loaded)
+
+
+@dataclass
+class InFlight:
+    """The exchange of a part, whose outcome is applied once `steps` has reached `due`."""
+
+    part: int
+    due: int
+    outcome: Future[Outcome] | Outcome | BaseException
+
+    def wait(self) -> Outcome | BaseException:
+        if isinstance(self.outcome, Future):
+            self.outcome = self.outcome.exception() or self.outcome.result()
+        return self.outcome
 
 
 def copies_like(saved: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -61,6 +61,12 @@ class Timetable:
         if self.next_part == len(self.moved):
             self.start_afresh()
 
+    def miss_turn(self) -> None:
+        """The part's movement waits for its next."""
+        part = self.next_part
+        self.take_turn()
+        self.moved[part] = True
+
     def start_afresh(self) -> None:
         self.local_steps = self.next_part = 0
 
