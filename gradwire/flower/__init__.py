@@ -1,9 +1,10 @@
-"""Compressed federated learning with Flower's Message API.
+"""Compressed federated learning with Flower.
 
     client = ClientApp(mods=[compression_mod])
     strategy = CompressedStrategy(FedAvg(), "budget(bits=0.5)")
 
 Neither the client's functions nor the wrapped strategy see anything but ordinary arrays.
+With `NumPyClient`, the server's wrapper is `CompressedLegacyStrategy`.
 """
 
 try:
@@ -14,7 +15,14 @@ except ModuleNotFoundError as error:
     raise ImportError("gradwire.flower needs Flower: run `pip install 'flwr>=1.22'`") from None
 
 from .choices import BUFFERS
+from .legacy import CompressedLegacyStrategy
 from .mod import compression_mod
 from .strategy import CompressedStrategy, Traffic
 
-__all__ = ["BUFFERS", "CompressedStrategy", "Traffic", "compression_mod"]
+__all__ = [
+    "BUFFERS",
+    "CompressedLegacyStrategy",
+    "CompressedStrategy",
+    "Traffic",
+    "compression_mod",
+]

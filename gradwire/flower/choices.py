@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -74,6 +75,19 @@ def checked_codec(codec: gw.CodecLike) -> gw.CodecLike:
     except ValueError:  # It has no signature, so only calling it will tell.
         pass
     return codec
+
+
+def checked_decay(decay: float, error_feedback: bool) -> float:
+    """It is 0 without feedback."""
+    if not isinstance(decay, float | Real) or not 0 <= decay <= 1:
+        raise gw.InputError(f"decay must be from 0 to 1, not {decay!r}")
+    return float(decay) if error_feedback else 0.0
+
+
+def checked_seed(seed: int | None) -> int | None:
+    if seed is not None and not (isinstance(seed, int | Integral) and 0 <= seed < 1 << 63):
+        raise gw.InputError(f"seed must be None or an integer from 0 to 2^63, not {seed!r}")
+    return None if seed is None else int(seed)
 
 
 class RuleMatcher:

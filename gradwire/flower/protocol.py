@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import msgpack
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
@@ -21,6 +22,8 @@ Tensors: TypeAlias = dict[str, Tensor]
 # The key of the instructions, and the serialization type.
 NAME = "gradwire"
 VERSION = 1
+# The records in which Flower carries the arguments of a NumPyClient's `fit`.
+FIT_MODEL, FIT_CONFIG = "fitins.parameters", "fitins.config"
 # Among `Instructions.choices`: a tensor that is sent as it is, and not as a change.
 WHOLE = -1
 # As `Instructions.decay`: drop the feedback that is held, and keep the next. A client of version
@@ -51,6 +54,18 @@ class Instructions:
     def to_record(self) -> ConfigRecord:
         fields = {key: value for key, value in asdict(self).items() if value is not None}
         return ConfigRecord({"version": VERSION, **fields})
+
+    def to_bytes(self) -> bytes:
+        """For a NumPyClient's config, which holds only scalars."""
+        return bytes(msgpack.packb(dict(self.to_record())))
+
+    @classmethod
+    def from_bytes(cls, data: object) -> Self:
+        try:
+            record = ConfigRecord(msgpack.unpackb(data))
+        except (AttributeError, TypeError, ValueError):
+            raise gw.InputError(f"the key {NAME!r} of a config is reserved for gradwire") from None
+        return cls.from_record(record)
 
     @classmethod
     def from_record(cls, record: ConfigRecord) -> Self:

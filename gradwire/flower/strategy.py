@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -13,7 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 import gradwire as gw
 
-from .choices import checked_codec
+from .choices import checked_codec, checked_decay, checked_seed
 from .downlink import Downlink
 from .planner import Planner
 from .protocol import FORGET, NAME, Plan, log, model_key, replaced, to_record, to_tensors
@@ -67,16 +66,12 @@ class CompressedStrategy(Strategy):
             raise gw.InputError(
                 f"expected an instance of a strategy from flwr.serverapp.strategy, not {strategy!r}"
             )
-        if not isinstance(decay, float | Real) or not 0 <= decay <= 1:
-            raise gw.InputError(f"decay must be from 0 to 1, not {decay!r}")
-        if seed is not None and not (isinstance(seed, int | Integral) and 0 <= seed < 1 << 63):
-            raise gw.InputError(f"seed must be None or an integer from 0 to 2^63, not {seed!r}")
+        decay, seed = checked_decay(decay, error_feedback), checked_seed(seed)
         self.codec = checked_codec(codec)
         self.traffic: dict[int, Traffic] = {}
         # After the others, which must stay the wrapper's own whatever the strategy has.
         self.strategy = strategy
-        self._seed = None if seed is None else int(seed)
-        decay = float(decay) if error_feedback else 0.0
+        self._seed = seed
         self._planner = Planner(exact, decay, self._seed)
         self._downlink = None if downlink is None else Downlink(checked_codec(downlink), self._seed)
         self._sent: dict[int, tuple[Message, Plan]] = {}
