@@ -25,6 +25,7 @@ _SAME_STEP = "restore every rank from the same step, and make the same calls on 
 _HINTS = {
     "steps": _SAME_STEP,
     "shards": "group must join the ranks that hold the same shard, one from each island",
+    "places in their groups": "every rank's group must have the same islands, in the same order",
     "encoders' steps": f"{_SAME_STEP}, with one Encoder for each group",
     "shared weights": f"{_SAME_STEP}; on mixed hardware, use the default outer optimizer",
     "places in the call": "a call was interrupted or repeated on only some ranks",

@@ -1,8 +1,9 @@
 """`all_reduce`: the mean of tensors over a process group, sent compressed."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from .agreement import ORDERS, OrdersDiffer, dtype_and_shape
 from .atomic import exclusive
 from .floats import all_finite, working_dtype
 from .groups import Group
+from .islands import Island, local_part, replicated_names, shard_of
 from .link import Link
 from .reduction import Reduction, choose_strategy
 from .residuals import Split, splits_of
@@ -22,7 +24,8 @@ from .shards import shards_of
 
 Tensors = TypeVar("Tensors", bound=Tensor | Sequence[Tensor] | Mapping[str, Tensor])
 
-# Names in the order in which shards are cut, each with whether it is sparse and so stays whole.
+# Names in the order in which shards are cut, each with whether it stays whole, as a sparse one
+# does.
 _Order = list[tuple[str, bool]]
 
 
@@ -53,37 +56,54 @@ def all_reduce(
     step. `strategy` is "gather", "sharded" or "auto"; `average=False` gives the sum. Integer and
     bool tensors take their maximum, as in an `Accumulator`. If any rank fails, or the ranks
     disagree, all raise the same error, and no tensor or residual changes.
+
+    Of a sharded DTensor it reduces this rank's shard, which every rank of `group` must hold. All
+    the ranks of its mesh call this, each with its own group, and they too fail together.
     """
-    named = {name: _local(tensor) for name, tensor in _by_name(tensors).items()}
-    link = Link(group, named.values())
+    given = _by_name(tensors)
+    link = Link(group, given.values())
+    sharded = {name: one for name, one in given.items() if shard_of(one)}
     with exclusive(link.group, "process group"), torch.no_grad():
-        with link.guard():
-            strategy = choose_strategy(strategy, link.size)
-            _check(named, encoder)
-        if link.error:
-            link.agree()
-        history = _histories.setdefault(encoder, _History())
-        own = [(name, tensor.is_sparse) for name, tensor in named.items()]
-        order = history.orders[1] if own == history.orders[0] else own
-        try:
-            _reduce(link, named, encoder, order if strategy == "sharded" else None, average)
-        except OrdersDiffer as differ:
-            sparse = {name for one in differ.args for name, is_sparse in one if is_sparse}
-            order = [(name, name in sparse) for name, _ in differ.args[0]]
-            _reduce(link, named, encoder, order, average)
+        with Island(sharded.values()).together():
+            with link.guard():
+                strategy = choose_strategy(strategy, link.size)
+                named = _local_parts(given)
+                _check(named, encoder)
+            if link.error:
+                link.agree()
+            history = _histories.setdefault(encoder, _History())
+            exact = replicated_names(given) & named.keys() if sharded else set()
+            held = {name: f"{shard_of(one)} of {tuple(one.shape)}" for name, one in sharded.items()}
+            reduce = partial(_reduce, link, named, encoder, average, held, exact)
+            own = [(name, one.is_sparse or name in exact) for name, one in named.items()]
+            order = history.orders[1] if own == history.orders[0] else own
+            try:
+                finish = reduce(order if strategy == "sharded" else None)
+            except OrdersDiffer as differ:
+                whole = {name for one in differ.args for name, is_whole in one if is_whole}
+                order = [(name, name in whole) for name, _ in differ.args[0]]
+                finish = reduce(order)
+        finish()
         history.orders = own, order
     return tensors
 
 
 def _reduce(
-    link: Link, named: dict[str, Tensor], encoder: gw.Encoder, order: _Order | None, average: bool
-) -> None:
-    """Gathers if there is no `order`."""
+    link: Link,
+    named: dict[str, Tensor],
+    encoder: gw.Encoder,
+    average: bool,
+    shards_held: dict[str, str],
+    exact: set[str],
+    order: _Order | None,
+) -> Callable[[], None]:
+    """Gathers if there is no `order`. Nothing changes until what it returns is called."""
     link.begin(
         {
             "calls": "all_reduce",
             "strategies": "gather" if order is None else "sharded",
             "reductions": "a mean" if average else "a sum",
+            "shards": shards_held,
             "tensors": {name: dtype_and_shape(tensor) for name, tensor in named.items()},
             "encoders' steps": encoder.step,
             ORDERS: order,
@@ -103,21 +123,25 @@ def _reduce(
         old = history.splits
         if moved := {n: old[n] for n in splits if n in old and old[n] != splits[n]}:
             sender = _move_residuals(encoder, moved, inputs)
-    reduction = Reduction(link, sender, named, history.checked_globs, average=average)
+    reduction = Reduction(link, sender, named, history.checked_globs, average=average, exact=exact)
     results, finite = reduction.reduce(inputs, shards), False
     with link.guard():
         results = {name: result.to(named[name].dtype) for name, result in results.items()}
         finite = all_finite(results.values())
     link.agree()
-    for name, result in results.items():
-        with torch.inference_mode(named[name].is_inference()), torch.no_grad():
-            named[name].copy_(result)
-    # Last, so that a rank that is interrupted before it finds itself a step behind the others.
-    if finite:
-        reduction.commit()
-        if sender is not encoder:
-            encoder.load_state_dict(sender.state_dict())
-        history.splits |= splits
+
+    def finish() -> None:
+        for name, result in results.items():
+            with torch.inference_mode(named[name].is_inference()), torch.no_grad():
+                named[name].copy_(result)
+        # Last, so that a rank that is interrupted before it finds itself a step behind the others.
+        if finite:
+            reduction.commit()
+            if sender is not encoder:
+                encoder.load_state_dict(sender.state_dict())
+            history.splits |= splits
+
+    return finish
 
 
 def _move_residuals(
@@ -149,10 +173,17 @@ def _by_name(tensors: object) -> dict[Any, Any]:
     return {str(number): tensor for number, tensor in enumerate(listed)}
 
 
-def _local(tensor: Any) -> Any:
-    """A replicated DTensor takes its result through this rank's copy."""
-    replicated = hasattr(tensor, "to_local") and all(p.is_replicate() for p in tensor.placements)
-    return tensor.to_local() if replicated else tensor
+def _local_parts(given: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A DTensor takes its result through this rank's part. An empty shard is not sent."""
+    named = {}
+    for name, tensor in given.items():
+        try:
+            local = local_part(tensor)
+        except gw.InputError as error:
+            raise error.at(name) from None
+        if not shard_of(tensor) or local.numel():
+            named[name] = local
+    return named
 
 
 def _check(named: Mapping[Any, Any], encoder: object) -> None:
@@ -165,8 +196,6 @@ def _check(named: Mapping[Any, Any], encoder: object) -> None:
             raise gw.InputError(f"expected a torch tensor, not {type(tensor).__name__}").at(name)
         if tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested:
             raise gw.InputError(f"a tensor of layout {tensor.layout} cannot be reduced").at(name)
-        if hasattr(tensor, "to_local"):
-            raise gw.InputError("the DTensor is not replicated: pass its .to_local()").at(name)
         steps = () if tensor.is_sparse else zip(tensor.shape, tensor.stride(), strict=True)
         if tensor.numel() and any(length > 1 and not stride for length, stride in steps):
             raise gw.InputError("an expanded tensor cannot take a result in place").at(name)

@@ -19,10 +19,11 @@ import gradwire as gw
 from .atomic import exclusive
 from .diloco_options import check_outer, check_residual, check_with_manager, require_type
 from .groups import Group, side_group
-from .islands import Island, local_part, replicated_names, reshard
+from .islands import Island, local_part, replicated_names, reshard, shard_size
 from .link import Link
 from .managed import ManagedRounds
 from .model_state import broadcast
+from .optimizer_state import load_optimizer, optimizer_state
 from .outer import PortableSGD
 from .quorum import Quorum
 from .rank_state import describe_tensors, loaded, require_count
@@ -103,8 +104,7 @@ class DiLoCo(RoundState):
         )
         self.model, self.inner_optimizer, self.sync_every = model, inner_optimizer, int(sync_every)
         self.weight_decay, self._residual = weight_decay, residual
-        # By the whole tensors' sizes, so that all the ranks of an island cut alike.
-        sizes = {key: one.numel() for key, one in self._parameters.items()}
+        sizes = {key: shard_size(one) for key, one in self._parameters.items()}
         self._parts, self._overlap = cut_into_parts(sizes, sync_every, overlap, parts), int(overlap)
         self._timetable = Timetable([False] * len(self._parts))
         default = partial(
@@ -220,12 +220,15 @@ class DiLoCo(RoundState):
             flight, in_flight = self._in_flight, None
             if flight and isinstance(outcome := flight.wait(), Outcome):
                 in_flight = {"part": flight.part, "due": flight.due, **outcome.state_dict()}
+            elif flight and self._island:
+                # Other shards' exchanges may have succeeded. Their ranks hear of it when it is due.
+                in_flight = {"part": flight.part, "due": flight.due, "error": str(flight.outcome)}
             state = super().state_dict() | self._shared.state_dict() | self._timetable.state_dict()
             if flight and not in_flight:
                 state["moved"][flight.part] = True
             state |= self._managed.state_dict() if self._managed else {}
             return state | {
-                "inner_optimizer": copy.deepcopy(self.inner_optimizer.state_dict()),
+                "inner_optimizer": optimizer_state(self.inner_optimizer),
                 "owner_encoder": self._owner_encoder and self._owner_encoder.state_dict(),
                 "set_aside": copy.deepcopy(self._set_aside),
                 "all_equal": self._all_equal,
@@ -253,8 +256,7 @@ class DiLoCo(RoundState):
         return {name: value for name, value in vars(self).items() if name != "_sender"}
 
     def _load(self, state: Mapping[str, Any], reset_residuals: bool) -> None:
-        # An optimizer keeps the tensors that it is given, and would go on to change the caller's.
-        self.inner_optimizer.load_state_dict(copy.deepcopy(state["inner_optimizer"]))
+        load_optimizer(self.inner_optimizer, state["inner_optimizer"])
         self._shared.load_state_dict(state)
         self._in_flight, self._set_aside = None, {}
         if self._managed:
@@ -274,7 +276,11 @@ class DiLoCo(RoundState):
             self._set_aside = copies_like(set_aside, self._shared.anchors)
         if flight := state.get("in_flight"):
             part, due = range(len(self._parts)).index(flight["part"]), int(flight["due"])
-            outcome = Outcome.load(flight, self._anchors_of(part), self._encoders())
+            outcome = (
+                gw.GradwireError(f"an exchange failed before the checkpoint: {flight['error']}")
+                if "error" in flight
+                else Outcome.load(flight, self._anchors_of(part), self._encoders())
+            )
             self._in_flight = InFlight(part, due, outcome)
 
     def _shared_with_copies(self) -> Iterable[object]:
@@ -298,6 +304,7 @@ class DiLoCo(RoundState):
                 described = describe_tensors(tensors | buffers)
                 link.begin(self._facts() | {"parameters and buffers": described})
                 with link.guard():
+                    self._island.check(link, tensors)
                     self._check_codec()
                 link.agree()
             broadcast(link, [*map(local_part, tensors.values()), *buffers.values()])

@@ -4,6 +4,7 @@ Each rank exchanges its own shard with the ranks that hold the same one in the o
 """
 
 import json
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -46,6 +47,11 @@ def shard_of(tensor: Any) -> str:
     )
 
 
+def shard_size(tensor: Any) -> int:
+    """The mean number of values in a shard, which is the same on every rank of an island."""
+    return math.ceil(int(tensor.numel()) / max(len(list(_splitting_ranks(tensor))), 1))
+
+
 def replicated_names(tensors: Mapping[str, Any]) -> set[str]:
     """Those that several ranks of an island hold alike, while they split others among them.
 
@@ -66,12 +72,15 @@ def _splitting_ranks(tensor: Any) -> Iterator[int]:
         yield from ranks.flatten().tolist() if ranks.numel() > 1 else ()
 
 
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [one for one in model.modules() if isinstance(one, kind)]
+
+
 def reshard(model: nn.Module) -> None:
     """FSDP keeps some whole parameters after a forward pass, which hide the shards and go stale."""
-    if module := sys.modules.get("torch.distributed.fsdp"):
-        for one in model.modules():
-            if isinstance(one, getattr(module, "FSDPModule", ())):
-                one.reshard()  # type: ignore[operator]
+    for module in fsdp_modules(model):
+        module.reshard()
 
 
 class Island:
@@ -86,6 +95,28 @@ class Island:
     def __bool__(self) -> bool:
         return bool(self._links)
 
+    @property
+    def place(self) -> str:
+        """This rank's within the island."""
+        return "_".join(str(link.rank) for link in self._links) or "0"
+
+    def check(self, across: Link, tensors: Mapping[str, Tensor]) -> None:
+        """All its ranks call this. Unless they have the same place in their groups, the first
+        island is not the same for every shard."""
+        errors = []
+        for link in self._links:
+            link.begin({"places in their groups": f"place {across.rank} of {across.size}"})
+            try:
+                link.agree()
+            except gw.MismatchError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        for name, tensor in tensors.items():
+            if local_part(tensor).is_meta:
+                why = "the tensor is on the meta device: give the model its weights first"
+                raise gw.InputError(why).at(name)
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, at least once."""
         values = [value]
@@ -97,19 +128,22 @@ class Island:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank of the island, it does on all."""
+        """If the block raises on any rank of the island, it does on all, with one class of
+        error."""
         failure: Exception | None = None
         try:
             yield
         except Exception as error:
             failure = error
-        heard = failure
         for link in self._links:
             link.begin({})
-            link.error = heard
+            link.error = failure
             try:
                 link.agree()
-            except gw.GradwireError as error:
-                heard = heard or error
-        if heard:
-            raise heard
+            except gw.GradwireError as heard:
+                if type(heard) is not type(failure):
+                    rank, _, reason = heard.reason.partition(": ")
+                    heard.args = (f"{reason}, as this island's {rank} found",)
+                    failure = heard
+        if failure:
+            raise failure

@@ -104,7 +104,7 @@ class ManagedRounds:
     def commits(self, outcome: Outcome | BaseException) -> bool:
         """Whether to apply an exchange that ran in the background."""
         if not self._quorum.is_open:  # It came from a checkpoint.
-            return isinstance(outcome, Outcome)
+            return all(self._diloco._island.gather(isinstance(outcome, Outcome)))
         error = None if isinstance(outcome, Outcome) else outcome
         return self._quorum.close(self._diloco._island, error)
 

@@ -22,6 +22,10 @@ from .shards import Shards, shards_of
 _STATE_VERSION = 1
 # A state that is loaded without its residuals must match in these alone.
 _MODEL_FIELDS = ("kind", "version", "parameters", "shards")
+# torch.distributed.checkpoint would keep one rank's value of each key, and drop the other shards.
+# It joins nested keys with dots, so it refuses these two as one, with an error that quotes them.
+_ADVICE = "Checkpoint saves each rank's state safely, and this dict cannot be saved directly"
+_NOT_FOR_DCP = {"gradwire.torch": {_ADVICE: None}, f"gradwire.torch.{_ADVICE}": None}
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -31,10 +35,11 @@ def require_count(name: str, value: object, least: int) -> None:
 
 def describe_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Tensors travel by number, so the ranks must agree on their order too."""
-    return {
-        plain: f"{dtype_and_shape(tensors[name])} as number {number}"
-        for number, (name, plain) in enumerate(uncompiled(tensors).items())
-    }
+    described = {}
+    for number, (name, plain) in enumerate(uncompiled(tensors).items()):
+        whole = f"{dtype_and_shape(tensors[name])} as number {number}"
+        described[plain] = f"{whole}, {shard}" if (shard := shard_of(tensors[name])) else whole
+    return described
 
 
 def loaded(encoder: gw.Encoder, state: Mapping[str, Any], reset_residuals: bool) -> gw.Encoder:
@@ -107,6 +112,7 @@ class RankState(Atomic):
         self._require_consistent()
         return {
             **self._layout(),
+            **copy.deepcopy(_NOT_FOR_DCP if self._shards_held else {}),
             "steps": self.steps,
             "bytes_sent": self._link.sent,
             "encoder": self._encoder.state_dict(),

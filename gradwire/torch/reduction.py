@@ -99,6 +99,9 @@ class Reduction:
             with self._user_names(names):
                 gw.check_codec(self._codec(like, names), like)
 
+    def send_exactly(self, names: Iterable[str]) -> None:
+        self._rules.update({self._labels[name]: _EXACT for name in names})
+
     def commit(self) -> None:
         for encoder, prepared in zip(self.encoders, self._prepared, strict=True):
             encoder.commit(*prepared)

@@ -62,7 +62,7 @@ class RoundState(RankState):
 
     def _check_codec(self) -> None:
         for like in map(self._anchors_of, range(len(self._parts))):
-            self._reduction(exact=self._exact).check_codec(like, self._shards(like))
+            self._reduction(exact=self._exact).check_codec(like, self._shards(like, self._exact))
 
     def _begin_round(self, part: int | None, late: bool) -> Callable[[], Outcome]:
         """Measures the part's movement now, and gives the rest of its exchange."""
@@ -74,7 +74,9 @@ class RoundState(RankState):
             deltas = self._shared.pseudo_gradients(like)
         first, *owner = map(copy.copy, self._encoders())
         reduction = self._reduction(first, owner_encoder=next(iter(owner), None), exact=self._exact)
-        shards, in_model = self._shards(like) if like else None, self._residual == "model"
+        # A replicated tensor stays whole, so that all its copies are added in the same order.
+        shards = self._shards(like, self._exact) if like else None
+        in_model = self._residual == "model"
         return partial(exchange, reduction, deltas, like, shards, in_model, late)
 
     def _exchange(self, part: int | None, with_buffers: bool) -> Outcome:

@@ -191,14 +191,14 @@ def test_a_subgroup(rank, size):
 
 @both_strategies
 @on_ranks(2)
-def test_a_dtensor_is_reduced_only_if_it_is_replicated(rank, size, strategy):
+def test_a_dtensor_is_reduced_only_among_ranks_that_hold_the_same_part(rank, size, strategy):
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
     plain = torch.full((2,), float(rank))
     mesh = init_device_mesh(plain.device.type, (size,))
     replicated = DTensor.from_local(plain.clone(), mesh)
     sharded = DTensor.from_local(plain.clone(), mesh, [Shard(0)])
-    with pytest.raises(gw.InputError, match=r"to_local.*'1'"):
+    with pytest.raises(gw.MismatchError, match=r"shards differ.*'1'"):
         all_reduce([plain, sharded], gw.Encoder("lossless"), strategy=strategy)
     all_reduce([plain, replicated], gw.Encoder("lossless"), strategy=strategy)
     assert plain.tolist() == replicated.to_local().tolist() == [0.5, 0.5]
