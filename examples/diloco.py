@@ -22,7 +22,7 @@ torch.manual_seed(1 + rank)
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.Linear(256, 10))
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-diloco = DiLoCo(model, optimizer, "budget(bits=0.5)", sync_every=10)
+diloco = DiLoCo(model, optimizer, "budget(bits=0.5)", sync_every=10, residual="model")
 
 for step in range(STEPS):
     x = torch.randn(128, 64)
@@ -34,7 +34,7 @@ for step in range(STEPS):
     scheduler.step()
     if rank == 0 and step % 40 == 0:
         print(f"step {step:3}  loss {loss.item():.3f}")
-diloco.sync()  # Takes in any steps since the last exchange.
+diloco.sync()  # Takes in the last steps, and gives every rank the same weights.
 
 if rank == 0:
     ratio = diloco.stats.total.ratio
