@@ -46,7 +46,7 @@ def side_group(group: Any) -> Any:
     """
     number = _side_groups_made[group] = _side_groups_made.get(group, 0) + 1
     store = PrefixStore(f"gradwire/{number}", _get_process_group_store(group))
-    side = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout(group))
+    side: Any = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout(group))
     # A rank that drops the group at once, over a bad argument, would fail a peer still connecting.
     side.barrier().wait()
     return side
