@@ -27,6 +27,7 @@ def _train(run: Run) -> dict[str, Any]:
         trainer.step()
         if step % (run.steps // _POINTS) == 0:
             points.append((step, trainer.bytes_sent, trainer.held_out_loss(_CURVE_ROWS)))
+    trainer.finish()
     final = trainer.held_out_loss(_FINAL_ROWS)
     if dist.get_rank() == 0:
         spent = f"{trainer.bytes_sent:,} bytes, {time.process_time() - start:.0f} CPU s a rank"

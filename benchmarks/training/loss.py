@@ -23,23 +23,31 @@ SEEDS = (0, 1, 2)
 BUDGET, EQUALIZED = "budget(bits=0.5)", "budget(bits=0.5, equalize=true)"
 # The preset, with k raised from 64 until its messages are as long as the budget's.
 SPARSELOCO = "topk(k=298, tile=64) + codebook(bins=4, sigmas=6)"
+# No longer than the preset's own messages.
+AT_PRESET = "budget(bits=0.17)"
 
 
 def _diloco(codec: str, lr: float, momentum: float, decay: float = 1.0) -> Run:
     return Run(codec, sync_every=10, outer_lr=lr, outer_momentum=momentum, decay=decay)
 
 
+_IN_MODEL = replace(_diloco(BUDGET, 0.7, 0.3), residual="model")
 # The first of each is the baseline.
 DDP = {
     "dense": Run("dense"),
     f"`{EQUALIZED}`": Run(EQUALIZED),
+    "the same at 0.25 bits": Run("budget(bits=0.25, equalize=true)"),
     "`topk(ratio=0.037) + affine(bits=8)`": Run("topk(ratio=0.037) + affine(bits=8)"),
     "torch's PowerSGD hook, rank 1": Run("powersgd:1"),
 }
 DILOCO = {
     "dense": _diloco("raw", 0.7, 0.3),
+    f'`{BUDGET}`, `residual="model"`': _IN_MODEL,
+    "the same with `overlap=2`": replace(_IN_MODEL, overlap=2),
     f"`{BUDGET}`": _diloco(BUDGET, 0.7, 0.3),
     "SparseLoCo at equal bytes, `k=298`": _diloco(SPARSELOCO, 1.0, 0.0, decay=0.95),
+    "SparseLoCo's preset": _diloco("sparseloco", 1.0, 0.0, decay=0.95),
+    f'`{AT_PRESET}`, `residual="model"`': replace(_IN_MODEL, codec=AT_PRESET),
 }
 
 
@@ -63,7 +71,7 @@ def _plot(title: str, found: dict[str, list[dict[str, Any]]]) -> None:
 
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
-    for (name, seeds), marker in zip(found.items(), "osD^v", strict=False):
+    for (name, seeds), marker in zip(found.items(), "osD^vPX", strict=False):
         points = np.array([one["points"] for one in seeds])
         sent, losses = points[:, :, 1].mean(0) / 1e6, points[:, :, 2]
         (line,) = axes.plot(sent, losses.mean(0), marker=marker, ms=4, label=name.replace("`", ""))

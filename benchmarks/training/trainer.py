@@ -33,6 +33,8 @@ class Run:
     sync_every: int = 0
     outer_lr: float = 0.0
     outer_momentum: float = 0.0
+    residual: str = "buffer"
+    overlap: int = 0
 
 
 class Trainer:
@@ -59,6 +61,8 @@ class Trainer:
                 self._optimizer,
                 run.codec,
                 sync_every=run.sync_every,
+                residual=run.residual,
+                overlap=run.overlap,
                 **outer,
                 **options,
             )
@@ -88,6 +92,10 @@ class Trainer:
         self._stepper.step()
         self._scheduler.step()
 
+    def finish(self) -> None:
+        if isinstance(self._state, DiLoCo):
+            self._state.sync()
+
     @property
     def bytes_sent(self) -> int:
         """By this rank. torch's own hooks are charged what a ring all-reduce sends."""
@@ -95,7 +103,7 @@ class Trainer:
         return self._state.bytes_sent if self._state else 2 * (ranks - 1) * self._reduced // ranks
 
     def held_out_loss(self, rows: int) -> float:
-        """The replicas are the same, so each takes a share of the rows."""
+        """Each replica takes a share of the rows. A DiLoCo's may differ until `finish`."""
         ranks = dist.get_world_size()
         share = task.held_out_rows(rows)[dist.get_rank() :: ranks]
         with torch.no_grad():
