@@ -35,6 +35,7 @@ from .tensors.dtypes import numpy_dtype
 from .tensors.nested.flatten import flatten
 from .tensors.nested.tree import Tree
 from .tensors.sparse import Sparse
+from .tensors.structure import is_nested
 
 if TYPE_CHECKING:
     from .methods.catalog import catalog, register_method
@@ -74,7 +75,7 @@ _LATER = {
 
 __all__ = ["Limits", "Sparse", "decode", "encode", "simd_level", "verify"]
 __all__ += ["AtomicFile", "Decoder", "Reader", "Writer", "load", "save"]
-__all__ += ["Tree", "flatten", "unflatten"]
+__all__ += ["Tree", "flatten", "is_nested", "unflatten"]
 __all__ += ["Change", "Patch", "checksum", "numpy_dtype"]
 __all__ += ["Accumulator", "Added", "Encoder", "Pending", "Stats", "Totals"]
 __all__ += ["Codec", "CodecLike", "Rule", "catalog", "check_codec", "codec_for", "match_rules"]

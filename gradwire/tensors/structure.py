@@ -36,7 +36,7 @@ def unpack(tensors: Any, tree: Tree | None = None) -> Unpacked:
     """A `tree` that is given must be that of these tensors, which are then flat."""
     if type(tensors) is Unpacked:
         return tensors
-    if tree is None and type(tensors) is not np.ndarray and _is_nested(tensors):
+    if tree is None and type(tensors) is not np.ndarray and is_nested(tensors):
         tensors, tree = split(tensors, meta_is_plain=False)
     if isinstance(tensors, Mapping):
         return Unpacked(MAPPING, tensors.items(), tree)
@@ -45,8 +45,8 @@ def unpack(tensors: Any, tree: Tree | None = None) -> Unpacked:
     return Unpacked(SINGLE, [(0, tensors)], tree)
 
 
-def _is_nested(tensors: Any) -> bool:
-    """What is neither a tensor nor a container is refused later, as no tensor."""
+def is_nested(tensors: Any) -> bool:
+    """Whether `encode` would give it a tree. What is neither a tensor nor a container is not."""
     if isinstance(tensors, Mapping):
         if not holds_its_values(tensors):
             return False

@@ -68,7 +68,7 @@ class DeviceEncoder(Atomic, gw.Encoder):
         version: int | None = None,
         tree: gw.Tree | None = None,
     ) -> gw.Pending:
-        if tree is None and _is_nested(tensors):
+        if tree is None and gw.is_nested(tensors):
             tensors, tree = gw.flatten(tensors)
         with self.lock, torch.no_grad():
             self._require_consistent()
@@ -196,16 +196,6 @@ class DeviceEncoder(Atomic, gw.Encoder):
 def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
     return values.clamp_(-largest, largest).to(dtype)
-
-
-def _is_nested(tensors: Any) -> bool:
-    if isinstance(tensors, Mapping) and not isinstance(tensors, dict):
-        return False
-    if isinstance(tensors, dict) and not all(isinstance(key, str) for key in tensors):
-        return True
-    return not all(
-        hasattr(one, "dtype") or hasattr(one, "__dlpack__") for _, one in _items(tensors)
-    )
 
 
 def _items(tensors: Any) -> Iterable[tuple[Key, Any]]:

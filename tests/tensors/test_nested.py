@@ -357,14 +357,26 @@ def test_a_quantized_tensor_is_exact_and_is_never_written_or_added(torch):
             gw.Accumulator(structure)
 
 
-def test_a_device_encoder_takes_a_structure(torch):
+@pytest.mark.filterwarnings("ignore:torch.quantize_per")
+@pytest.mark.parametrize(
+    ("around", "name"),
+    [
+        (lambda w, quantized: {"layers": [{"w": w}], 3: None}, "layers/0/w"),
+        (lambda w, quantized: UserDict({3: w}), "3"),
+        (lambda w, quantized: UserDict({"layers": [w]}), "layers/0"),
+        (lambda w, quantized: [w, quantized], "0"),
+    ],
+)
+def test_a_device_encoder_takes_a_structure(torch, around, name):
     from gradwire.torch import DeviceEncoder
 
-    structure = {"layers": [{"w": torch.randn(32, 32)}], 3: None}
+    quantized = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, torch.qint8)
+    structure = around(torch.randn(32, 32), quantized)
+    assert gw.is_nested(structure) and not gw.is_nested(gw.flatten(structure)[0])
     encoders = [kind("topk(ratio=0.1)", seed=0) for kind in (DeviceEncoder, gw.Encoder)]
     for _ in range(2):
         assert encoders[0].encode(structure) == encoders[1].encode(structure)
-    assert torch.is_tensor(encoders[0].residuals["layers/0/w"])
+    assert torch.is_tensor(encoders[0].residuals[name])
 
 
 def test_a_message_does_not_import_torch(torch):
