@@ -80,8 +80,9 @@ class MessageInfo:
     def tree(self) -> Tree | None:
         """Of a nested structure, for `unflatten`. Like the metadata, it is parsed here."""
         stored: StoredTree | None = vars(self)["_tree"]
-        names = [n if one.name is None else one.name for n, one in enumerate(self.tensors)]
-        return stored.read(names) if stored else None
+        if stored is None:
+            return None
+        return stored.read([n if x.name is None else x.name for n, x in enumerate(self.tensors)])
 
     @property
     def metadata(self) -> dict[str, Any]:

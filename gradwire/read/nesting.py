@@ -11,16 +11,14 @@ from ..format.wire.limits import Limits, limits_or_default
 from ..format.wire.refusals import out_of_memory
 from ..tensors.expected import Expected, check_present
 from ..tensors.nested.containers import restored
-from ..tensors.nested.tree import CONVERTED, Leaf, Tree, as_text
+from ..tensors.nested.tree import CONVERTED, Leaf, Place, Tree, as_text, checked_tree
 from ..tensors.nested.unflatten import Mode, build
 from ..tensors.structure import Key, unpack
 
 
 def unflatten(tensors: Any, tree: Tree, *, limits: Limits | None = None) -> Any:
     """The structure that `flatten` took apart, around these tensors."""
-    if not isinstance(tree, Tree):
-        raise InputError(f"tree must be a gradwire.Tree, not {type(tree).__name__}")
-    found = dict(unpack(tensors, tree).items)
+    found = dict(unpack(tensors, checked_tree(tree)).items)
     check_present(tree.names, found)
     if len(found) > len(tree.names):
         extra = min(found.keys() - set(tree.names), key=str)
@@ -40,13 +38,13 @@ def tree_for(parser: Parser, expected: Expected | None) -> Tree | None:
     tree = parser.tree.read(list(parser.keys))
     _built(tree, {}, "dry", parser.limits)
     if expected and expected.tree:
-        check_places(tree, expected.tree)
+        check_places(tree, expected.tree.places())
     return tree
 
 
-def check_places(tree: Tree, expected: Tree) -> None:
+def check_places(tree: Tree, places: Mapping[Key, Place]) -> None:
     """Names are only text, so equal ones do not show that a tensor lies where it should."""
-    places, found = expected.places(), tree.places()
+    found = tree.places()
     for key in tree.names:
         if key not in found or found[key] != places.get(key):
             why = "the message's nested structure has a tensor in another place than expected"
@@ -78,11 +76,11 @@ class Template:
 
     def __init__(self, like: Expected, tree: Tree) -> None:
         refuse_converted(like, "cannot be added up")
-        self._tree, self._values = tree, _plain_values(tree)
+        self._tree, self._places, self._values = tree, tree.places(), _plain_values(tree)
         self._like = nested(tree, dict.fromkeys(tree.names, np.empty(0)), like, Limits())
 
     def check(self, tree: Tree) -> None:
-        check_places(tree, self._tree)
+        check_places(tree, self._places)
         for place, value in _plain_values(tree).items():
             if self._values.get(place) != value:
                 raise MismatchError(

@@ -41,7 +41,9 @@ def encode(
 
     def written(version: int | None) -> bytes:
         options = metadata, seed, nonfinite, base, version, threads
-        message = MessageWriter(structure, *options, 0, follows, items, tree, limits)
+        message = MessageWriter(
+            structure, *options, follows=follows, items=items, tree=tree, limits=limits
+        )
         out = MemorySink()
         message.write_all(out.write, items, rules)
         return out.finish()

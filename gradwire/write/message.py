@@ -27,7 +27,7 @@ from ..tensors.device import DeviceElements, Elements, is_on_device
 from ..tensors.dtypes import Buffer
 from ..tensors.frameworks import dtype_of
 from ..tensors.inputs import read_tensor
-from ..tensors.nested.tree import Tree
+from ..tensors.nested.tree import Tree, checked_tree
 from ..tensors.structure import MAPPING, Key, name_bytes
 from ..threads import run_in_order, thread_count
 from .batches import planned_in_batches
@@ -55,25 +55,23 @@ class MessageWriter:
         base: Any,
         version: int | None,
         threads: int | None,
+        *,
         step: int = 0,
         follows: str | bytes | None = None,
         items: Iterable[tuple[Key, Any]] = (),
         tree: Tree | None = None,
         limits: Limits | None = None,
     ) -> None:
-        if not isinstance(tree, Tree | None):
-            raise InputError(f"tree must be a gradwire.Tree, not {type(tree).__name__}")
-        self._limits, self._tree_names = limits_or_default(limits), tree.names if tree else None
+        self._tree_names = None if tree is None else checked_tree(tree).names
+        self._limits = limits_or_default(limits)
         self._state = state_name(follows)
         self._version = version_for(version, items, self._state is not None)
         self._structure, self._seed = structure, b"%x %x " % (checked_seed(seed), step)
         self._keep_nonfinite, self._threads = keeps_nonfinite(nonfinite), thread_count(threads)
         self._metadata = None if metadata is None else pack_metadata(metadata)
         written = write_tree(tree) if tree else None
-        self._tree, self.demands = (
-            written.data if written else b"",
-            Demands(self._metadata, written),
-        )
+        self._tree = written.data if written else b""
+        self.demands = Demands(self._metadata, written)
         self._base = None if base is None else Base(base)
         self._digest = self._base.digest if self._base and self._version == 1 else None
         if self._base and self._base.version > self._version:

@@ -56,7 +56,9 @@ class Writer:
         self._structure = STRUCTURES.index(structure)
         self._rules = Rules(codec, _refuse_total_bytes)
         options = metadata, seed, nonfinite, base, version, threads
-        self._message = MessageWriter(self._structure, *options, 0, follows, (), tree, limits)
+        self._message = MessageWriter(
+            self._structure, *options, follows=follows, tree=tree, limits=limits
+        )
         self._names: set[Key] = set()
         self._sink = Sink(target)
         self._state, self._broken = "open", False
@@ -180,7 +182,9 @@ def save(
     structure, items, tree = unpack(tensors, tree)
     rules = Rules(codec)
     options = metadata, seed, nonfinite, base, version, threads
-    message = MessageWriter(structure, *options, 0, follows, items, tree, limits)
+    message = MessageWriter(
+        structure, *options, follows=follows, items=items, tree=tree, limits=limits
+    )
     sink = Sink(target)
     try:
         size = message.write_all(sink.write, items, rules)

@@ -58,6 +58,10 @@ def _names(paths: list[Path]) -> list[str]:
     return names
 
 
+def _name_in_errors(path: Path) -> str | None:
+    return _joined(path) if path else None
+
+
 def _label(path: Path) -> str:
     return quoted(_joined(path)) if path else "the input"
 
@@ -93,7 +97,7 @@ class _Visitor:
             return members if kind is set else Typed("frozenset", members)
         if (children := children_of(node)) is None:
             why = f"expected an array, a tensor, a container or a plain value, not {kind.__name__}"
-            raise InputError(why).at(_joined(path) if path else None)
+            raise InputError(why).at(_name_in_errors(path))
         if not isinstance(children, Mapping):
             items = [self.visit(one, (*path, n), named) for n, one in enumerate(children)]
             return items if isinstance(children, list) else Typed("tuple", items)
@@ -132,10 +136,10 @@ class _Visitor:
         try:
             node = torch_values.described_tensor(tensor, place)
         except InputError as error:
-            raise error.at(_joined(path) if path else None) from None
+            raise error.at(_name_in_errors(path)) from None
         except (RuntimeError, ValueError) as error:
             why = f"the tensor's values cannot be read: {error}"
-            raise InputError(why).at(_joined(path) if path else None) from None
+            raise InputError(why).at(_name_in_errors(path)) from None
         torch = sys.modules["torch"]
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         return self._with_attributes(node, tensor, path) if is_plain else node

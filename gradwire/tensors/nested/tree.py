@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...errors import InputError
+
 # Deep enough for any real structure, and shallow enough for Python's own recursion.
 MAX_DEPTH = 150
 
@@ -75,6 +77,12 @@ class Tree:
 
     def places(self) -> dict[str | int, Place]:
         return {self.names[one.number]: at for at, one in self.leaves() if type(one) is Leaf}
+
+
+def checked_tree(tree: object) -> Tree:
+    if not isinstance(tree, Tree):
+        raise InputError(f"tree must be a gradwire.Tree, not {type(tree).__name__}")
+    return tree
 
 
 def _unmarked(place: Place, node: Any) -> tuple[Place, Any]:

@@ -175,7 +175,7 @@ class Encoder:
                 base,
                 version,
                 self.threads,
-                state.step,
+                step=state.step,
                 items=items,
                 tree=tree,
                 limits=self.limits,
