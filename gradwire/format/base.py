@@ -12,8 +12,8 @@ from ..errors import GradwireError, InputError, quoted
 from ..tensors.device import DeviceElements, is_on_device
 from ..tensors.dtypes import U8, Array, DType
 from ..tensors.frameworks import dtype_of
+from ..tensors.identity import identity_of
 from ..tensors.inputs import read_tensor
-from ..tensors.overlap import identity_of
 from ..tensors.structure import MAPPING, Key, name_bytes, unpack
 from .header import Header
 from .wire.records import MAX_STATE_BYTES, crc32c

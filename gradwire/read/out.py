@@ -20,13 +20,13 @@ from ..tensors.device import DeviceElements, is_on_device
 from ..tensors.dtypes import U8, Array, Buffer
 from ..tensors.expected import Expected
 from ..tensors.frameworks import from_torch, is_torch, is_wrapper, local_tensor, to_torch
+from ..tensors.identity import identity_of
 from ..tensors.inputs import read_tensor
 from ..tensors.overlap import (
     Extent,
     all_apart,
     extent_of,
     first_overwritten,
-    identity_of,
     overlapping,
     overlaps_itself,
 )

@@ -1,15 +1,13 @@
 """Which strided arrays and tensors share memory, with one another or within themselves."""
 
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import native
 from .dtypes import U8, Array
-from .frameworks import is_torch
+from .identity import address_of
 from .structure import Key
 
 
@@ -27,23 +25,6 @@ class Extent(NamedTuple):
 
     def meets(self, other: "Extent") -> bool:
         return self.device == other.device and self.start < other.stop and other.start < self.stop
-
-
-def address_of(array: Array) -> int:
-    return native.address(array) if array.flags.c_contiguous else array.ctypes.data
-
-
-def identity_of(array: Any) -> Hashable:
-    """Equal for two live arrays of one dtype only if they are the same view of the same memory."""
-    if isinstance(array, np.ndarray):
-        return "cpu", address_of(array), array.shape, array.strides, array.dtype.isnative
-    if is_torch(array) and not array.is_neg() and not array.is_conj():
-        # Other layouts, and subclasses that wrap other tensors, have no memory of their own.
-        with suppress(RuntimeError):
-            if array.untyped_storage().data_ptr():
-                strides = tuple(step * array.element_size() for step in array.stride())
-                return str(array.device), array.data_ptr(), tuple(array.shape), strides, True
-    return id(array)
 
 
 def _strides(tensor: Any) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from ..methods.stage import Codec
 from ..tensors.arrays import Source
 from ..tensors.dtypes import U8, DType
 from ..tensors.frameworks import is_torch, is_wrapper
-from ..tensors.overlap import address_of, identity_of
+from ..tensors.identity import address_of, identity_of
 from ..tensors.sparse import Sparse
 from ..tensors.structure import Key
 from .job import Job

@@ -14,6 +14,7 @@ import numpy as np
 from ...errors import InputError
 from ..dtypes import BY_NAME
 from ..frameworks import is_wrapper, to_torch
+from ..identity import identity_of
 from ..inputs import read_tensor
 from .containers import is_converted
 from .tree import Typed
@@ -83,11 +84,10 @@ def inline(tensor: Any) -> Typed:
 
 def memory_of(tensor: Any) -> Hashable | None:
     """Equal for tensors that are tied."""
-    if _name(tensor.layout) != "strided" or is_wrapper(tensor) or tensor.is_meta:
+    if is_wrapper(tensor) or not tensor.numel():
         return None
-    if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-        return None
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    identity = identity_of(tensor)
+    return None if isinstance(identity, int) else (tensor.dtype, identity)
 
 
 def have_same_bits(first: Any, second: Any) -> bool:
