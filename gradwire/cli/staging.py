@@ -63,6 +63,10 @@ class Staging:
         os.makedirs(self._new, exist_ok=True)
         return os.path.join(self._new, name)
 
+    def write(self, name: str, data: bytes) -> None:
+        with open(self.path(name), "wb") as file:
+            file.write(data)
+
     def discard(self) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._new)

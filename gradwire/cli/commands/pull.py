@@ -171,8 +171,7 @@ class _Pull:
         if old:
             shutil.copyfile(os.path.join(self._folder, index), self._staging.path(index))
         else:
-            with open(self._staging.path(index), "wb") as file:
-                file.write(model_folder.index_of(shards, specs))
+            self._staging.write(index, model_folder.index_of(shards, specs))
         return [*shards, index]
 
     def _write(self, name: str, tensors: Checkpoint, described: Description) -> None:
@@ -214,8 +213,7 @@ class _Pull:
         have = model_folder.read_companions(self._folder) if described.companions else {}
         companions = [name for name, data in described.companions.items() if have.get(name) != data]
         for name in companions:
-            with open(self._staging.path(name), "wb") as file:
-                file.write(described.companions[name])
+            self._staging.write(name, described.companions[name])
         # A loader starts from the last of the weights' files, so that goes first and comes last.
         old = [*reversed(weights), *self._old_weights(described.stem)] if weights else []
         if new := companions + weights:

@@ -44,8 +44,7 @@ class FolderOutput:
                 index_name = model_folder.index_name(described.stem)
                 index = {index_name: model_folder.index_of(shards, tensors.specs)}
             for name, data in (files | index).items():
-                with open(staging.path(name), "wb") as file:
-                    file.write(data)
+                staging.write(name, data)
             # A loader starts from the index, so that goes first and comes last.
             staging.commit(old, [*files, *shards, *index])
 

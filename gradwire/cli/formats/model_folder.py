@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -142,15 +142,23 @@ def open_mapped(path: str) -> Iterator[Checkpoint]:
 @contextmanager
 def open_folder(folder: str, stem: str) -> Iterator[Model]:
     index = _usual_weights(folder, f"{stem}.safetensors") or os.path.join(folder, index_name(stem))
-    places = read_index(index) if (indexed := index.endswith(_INDEX)) else {}
-    names = sorted(set(places.values())) if indexed else [f"{stem}.safetensors"]
     with ExitStack() as stack:
-        shards = {
-            name: stack.enter_context(open_mapped(os.path.join(folder, name))) for name in names
-        }
-        with errors_about(index):
-            check_index(places, shards)
+
+        def opened(path: str) -> Checkpoint:
+            return stack.enter_context(open_mapped(path))
+
+        indexed = index.endswith(_INDEX)
+        shards = open_shards(index, opened) if indexed else {os.path.basename(index): opened(index)}
         yield Model(shards, stem, indexed, read_companions(folder))
+
+
+def open_shards(index: str, opened: Callable[[str], Checkpoint]) -> dict[str, Checkpoint]:
+    """The tensors of each file that an index names. `opened` gives those at a path."""
+    places, folder = read_index(index), os.path.dirname(index)
+    shards = {name: opened(os.path.join(folder, name)) for name in sorted(set(places.values()))}
+    with errors_about(index):
+        _check_index(places, shards)
+    return shards
 
 
 def read_companions(folder: str) -> dict[str, bytes]:
@@ -179,7 +187,7 @@ def read_index(path: str) -> dict[str, str]:
     return dict(places)
 
 
-def check_index(places: Mapping[str, str], shards: Mapping[str, Checkpoint]) -> None:
+def _check_index(places: Mapping[str, str], shards: Mapping[str, Checkpoint]) -> None:
     for name, file in places.items():
         if name not in shards[file]:
             raise damaged(f"the index puts tensor {name!r} in {file}, which lacks it")

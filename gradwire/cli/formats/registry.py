@@ -50,12 +50,16 @@ def _read(file: File, no_limits: bool) -> Checkpoint:
 def open_checkpoint(path: str, no_limits: bool = False) -> Iterator[Checkpoint]:
     """An error in the block names the input opened last, unless reading another one raised it."""
     with ExitStack() as stack:
+
+        def opened(shard: str) -> Checkpoint:
+            return _read_file(stack.enter_context(open_input(shard)), shard, no_limits)
+
         is_folder = path != "-" and os.path.isdir(path)
         weights = model_folder.find_weights(path) if is_folder else path
         file = stack.enter_context(open_input(weights))
         kinds = ("index", "unknown") if weights.endswith(".index.json") else ("index",)
         if is_index := detect_format(file) in kinds and os.path.isfile(weights):
-            tensors = _joined(_open_shards(stack, weights, no_limits), weights)
+            tensors = _joined(model_folder.open_shards(weights, opened), weights)
         else:
             tensors = _read_file(file, weights, no_limits)
             tensors = _joined({weights: tensors}, weights) if is_folder else tensors
@@ -67,16 +71,6 @@ def open_checkpoint(path: str, no_limits: bool = False) -> Iterator[Checkpoint]:
 def _read_file(file: File, path: str, no_limits: bool) -> Checkpoint:
     tensors = _read(file, no_limits)
     return replace(tensors, fetch=errors_about(path)(tensors.fetch), paths=[path])
-
-
-def _open_shards(stack: ExitStack, index: str, no_limits: bool) -> dict[str, Checkpoint]:
-    places, shards = model_folder.read_index(index), {}
-    for name in sorted(set(places.values())):
-        path = os.path.join(os.path.dirname(index), name)
-        shards[name] = _read_file(stack.enter_context(open_input(path)), path, no_limits)
-    with errors_about(index):
-        model_folder.check_index(places, shards)
-    return shards
 
 
 def _joined(shards: dict[str, Checkpoint], weights: str) -> Checkpoint:
