@@ -21,7 +21,7 @@ from .protocol import Tensors, log, to_record, to_tensors, wrap
 
 _EXACT, _WHOLE = "exact", "whole"
 # A client runs its server's code and takes its model at any size, with or without compression.
-_NO_LIMITS = gw.Limits(max_bytes=1 << 63, max_tensors=1 << 32, max_name_bytes=1 << 16)
+_NO_LIMITS = gw.Limits.unlimited()
 _encode = partial(gw.encode, limits=_NO_LIMITS)
 
 
