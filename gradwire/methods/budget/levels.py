@@ -79,8 +79,10 @@ class Levels:
 
     def __init__(self, part: Part) -> None:
         self._part, values = part, widen(part.values)
-        self._top, self._working = max(float(values.max()), -float(values.min())), values.dtype
-        self._bins, self._counts, self._sums, self._energy = _binned(values, self._top)
+        low, high = float(values.min()), float(values.max())
+        self._top, self._working = max(high, -low), values.dtype
+        binned = _binned(values, self._top, low / self._top, high / self._top)
+        self._bins, self._counts, self._sums, self._energy = binned
         self._chain = _chain(self._counts, self._sums, self._energy)
         self._errors = np.array([one.error for one in self._chain]) / self._energy
         self._code_bytes = np.array([one.bits for one in self._chain]) / 8
@@ -154,13 +156,15 @@ class Levels:
         return as_bytes(plans, part.prepared)
 
 
-def _binned(values: Array, top: float) -> tuple[Array, Array, Array, float]:
-    """Each value's bin; each bin's count and sum; and the sum of squares. Sums are in units of
-    `top`. A few distinct values have a bin each, and otherwise the bins are equally wide."""
+def _binned(
+    values: Array, top: float, low: float, high: float
+) -> tuple[Array, Array, Array, float]:
+    """Each value's bin; each bin's count and sum; and the sum of squares. Sums, and the values'
+    range from `low` to `high`, are in units of `top`. A few distinct values have a bin each, and
+    otherwise the bins are equally wide."""
     most = native.MOST_DISTINCT
     distinct = np.unique(np.divide(values[:: values.size // _SAMPLE | 1], top, dtype=F64))
     edges = (distinct[1:] + distinct[:-1]) / 2
-    low, high = float(values.min()) / top, float(values.max()) / top
     bins, counts, sums, energy = np.empty(values.size, U8), np.zeros(most), np.zeros(most), 0.0
     # In pieces, so that float64 takes little memory.
     for at in range(0, values.size, _PIECE):
