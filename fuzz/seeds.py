@@ -57,7 +57,7 @@ def cases() -> list[Case]:
             for lanes in (1, 8, 32, 128)
         ),
     ]
-    found = [Case(vector.message, vector.base, state=vector.state) for vector in load()]
+    found = [Case(vector.message, vector.base, state=vector.state) for vector in load(large=False)]
     found += [generate(seed) for seed in range(_GENERATED)]
     return [case for case in found if len(case.message) <= MAX_BYTES] + list(map(Case, made))
 

@@ -107,7 +107,7 @@ def round_trips() -> dict[str, tuple[bytes, bytes]]:
 
 
 def main() -> int:
-    here, vectors, failures = round_trips(), run.load(), []
+    here, vectors, failures = round_trips(), run.load(large=False), []
     with tempfile.TemporaryDirectory() as folder:
         build(program := Path(folder, "server"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

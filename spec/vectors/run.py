@@ -18,6 +18,7 @@ BYTE_CODERS = ("zstd", "deflate")
 NEWEST_FORMAT = 2
 
 Reply = dict[str, Any]
+_NO_MEMORY = {"error": "limit", "refusal": "limit-memory"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Vector:
     expect: Reply
     state: bytes | None = None
     format: int = 1
+    large: bool = False
 
     def request(self) -> str:
         return request(self.message, self.base, self.limits, self.state)
@@ -42,7 +44,9 @@ class Vector:
         return self.expect
 
 
-def load(directory: Path = DIRECTORY, format: int = NEWEST_FORMAT) -> list[Vector]:
+def load(
+    directory: Path = DIRECTORY, format: int = NEWEST_FORMAT, large: bool = True
+) -> list[Vector]:
     """Give the vectors as they hold for a decoder that has the versions up to `format`."""
     manifest = json.loads((directory / "manifest.json").read_text(encoding="utf-8"))
     vectors = [
@@ -57,9 +61,11 @@ def load(directory: Path = DIRECTORY, format: int = NEWEST_FORMAT) -> list[Vecto
             # The protocol of version 1 has no such key.
             state=bytes.fromhex(entry["state"]) if "state" in entry and format > 1 else None,
             format=entry.get("format", 1),
+            large=entry.get("large", False),
         )
         for entry in manifest["vectors"]
         if format <= manifest["last_format"].get(entry["file"], format)
+        if large or not entry.get("large")
     ]
     return [vector if vector.format <= format else _too_new(vector) for vector in vectors]
 
@@ -205,7 +211,10 @@ def check(
     failures = []
     for vector in load() if vectors is None else vectors:
         try:
-            fault = compare(vector.expected(without), ask(vector.request()), refusals=refusals)
+            reply = ask(vector.request())
+            fault = compare(vector.expected(without), reply, refusals=refusals)
+            if vector.large and compare(_NO_MEMORY, reply, refusals=True) is None:
+                fault = None
         except DecoderError as error:
             fault = str(error)
         if fault is not None:

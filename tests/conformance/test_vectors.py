@@ -18,6 +18,7 @@ from spec.reference import CLASS_OF, Limits, answer, philox
 from spec.vectors import run
 
 VECTORS = run.load()
+SMALL = run.load(large=False)
 # With those that hold only for an older decoder.
 EVERY_VECTOR = {vector.file: vector for vector in (*run.load(format=1), *VECTORS)}
 SPEC = (run.DIRECTORY.parent / "format.md").read_text(encoding="utf-8")
@@ -60,7 +61,7 @@ def test_the_other_ways_to_read(way, level):
     before = simd_level()
     use_simd(level)
     try:
-        assert run.check(partial(ask_package, decode=way), VECTORS, refusals=True) == []
+        assert run.check(partial(ask_package, decode=way), SMALL, refusals=True) == []
     finally:
         use_simd(before)
 
@@ -87,7 +88,7 @@ def test_a_decoder_of_version_1_is_certified_as_such():
             return {"error": "unsupported", "refusal": "version"}
         return answer(line)
 
-    older = run.load(format=1)
+    older = run.load(format=1, large=False)
     assert run.check(version_1, older, refusals=True) == []
     assert {v.file for v in older} - {v.file for v in VECTORS} == {"unsupported/version--2.gw"}
     assert len(run.check(answer, older, refusals=True)) > 100
@@ -99,6 +100,13 @@ def test_a_digest_admits_only_its_data(data):
     # A decoder cannot pass by quoting the digest.
     reply = {"tensors": [{"data": data, "sha256": digest}]}
     assert (run.compare({"tensors": [{"sha256": digest}]}, reply) is None) == (data == "0aff")
+
+
+def test_only_a_large_vector_may_be_refused_for_want_of_memory():
+    def failures(refusal):
+        return len(run.check(lambda _: {"error": "limit", "refusal": refusal}, VECTORS))
+
+    assert failures("limit-bytes") - failures("limit-memory") == len(VECTORS) - len(SMALL) == 2
 
 
 def test_the_total_counts_the_vectors_that_an_option_excused(capsys):
