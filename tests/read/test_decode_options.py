@@ -259,8 +259,9 @@ def test_default_limits_admit_2_gib_and_refuse_terabytes_before_allocating():
 
 def test_a_failed_allocation_is_a_limit_error():
     data = gw.encode(gw.Sparse([0], np.ones(1, F32), (1 << 60,)))
-    with pytest.raises(gw.LimitError, match="memory"):
+    with pytest.raises(gw.LimitError, match="memory") as caught:
         gw.decode(data, limits=gw.Limits(max_bytes=1 << 63))
+    assert caught.value.refusal == "limit-memory"
 
 
 def test_metadata_comes_back():

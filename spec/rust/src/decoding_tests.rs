@@ -186,6 +186,11 @@ fn a_refusal_points_at_its_field() {
         decode_body(&[0, 0, 1, 1, 5, 0], 16),
         refused(Refusal::LimitBytes, 4)
     );
+    let exabytes = [&[0, 0, 12, 1][..], &[0x80; 8], &[0x40, 0]].concat();
+    assert_eq!(
+        decode_body(&exabytes, u64::MAX),
+        refused(Refusal::LimitMemory, 13)
+    );
     assert_eq!(
         decode_body(&[0, 0, 1, 0, 2], 16),
         refused(Refusal::BaseTensor, 4)

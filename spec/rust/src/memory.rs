@@ -2,8 +2,7 @@
 
 use crate::refusal::{Refusal, Result};
 
-/// The specification has no name for running out of memory, and this is the nearest.
-pub const EXHAUSTED: Refusal = Refusal::LimitBytes;
+pub const EXHAUSTED: Refusal = Refusal::LimitMemory;
 
 pub fn reserved<T>(capacity: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();

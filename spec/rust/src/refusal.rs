@@ -87,6 +87,7 @@ refusals! {
         LimitFactorRank = "limit-factor-rank",
         LimitName = "limit-name",
         LimitMetadata = "limit-metadata",
+        LimitMemory = "limit-memory",
     }
     Mismatch {
         BaseDigest = "base-digest",
