@@ -57,7 +57,9 @@ def _verdicts(start: Start, vectors: Sequence[Vector]) -> Iterator[tuple[str, st
     with start() as ask:
         for vector in vectors:
             yield KILLED, vector.file
-            # As for a port, only the class of a refusal counts.
-            if compare(vector.expect, ask(vector.request())):
+            reply = ask(vector.request())
+            # As for a port, only the class of a refusal counts. But the cap on memory must not
+            # refuse a message in a limit's place.
+            if compare(vector.expect, reply) or reply.get("refusal") == "limit-memory":
                 return
     yield SURVIVED, ""

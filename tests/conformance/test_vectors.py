@@ -104,9 +104,10 @@ def test_a_digest_admits_only_its_data(data):
 
 def test_only_a_large_vector_may_be_refused_for_want_of_memory():
     def failures(refusal):
-        return len(run.check(lambda _: {"error": "limit", "refusal": refusal}, VECTORS))
+        return run.check(lambda _: {"error": "limit", "refusal": refusal}, VECTORS, refusals=True)
 
-    assert failures("limit-bytes") - failures("limit-memory") == len(VECTORS) - len(SMALL) == 2
+    assert len(VECTORS) > len(SMALL) == len(failures("limit-memory"))
+    assert any("after-most-bytes" in line for line in failures("limit-bytes"))
 
 
 def test_the_total_counts_the_vectors_that_an_option_excused(capsys):
