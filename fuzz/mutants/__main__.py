@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spec.reference import answer
-from spec.vectors.run import BYTE_CODERS, Vector, load, request
+from spec.vectors.run import BYTE_CODERS, Vector, request
 
 from ..generate import generate
 from .judge import KILLED, SURVIVED, TIMEOUT, UNVIABLE, costs, judge
 from .mutant import Mutant
-from .subjects import Reference, Rust
+from .subjects import Reference, Rust, Trees
 
-SUBJECTS = {"reference": Reference, "rust": Rust}
+SUBJECTS = {"reference": Reference, "rust": Rust, "trees": Trees}
 
 
 class Trials:
@@ -103,8 +103,11 @@ def main() -> int:
     )
     options = parser.parse_args()
     known = known_survivors(options.decoder)
-    vectors = generated(options.generated) if options.generated else load()
-    subject = SUBJECTS[options.decoder](vectors)
+    kind = SUBJECTS[options.decoder]
+    if options.generated and kind is Trees:
+        parser.error("generated messages have no trees")
+    vectors = generated(options.generated) if options.generated else kind.vectors()
+    subject = kind(vectors)
     mutants = [mutant for mutant in subject.mutants() if options.only in mutant.name]
     if options.generated:
         mutants = [mutant for mutant in mutants if mutant.name in known]

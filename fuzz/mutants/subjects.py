@@ -1,6 +1,7 @@
-"""The two decoders: their mutants, how to start one, and which vectors can tell it apart."""
+"""The decoders: their mutants, how to start one, and which vectors can tell it apart."""
 
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -12,7 +13,10 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from spec.vectors.run import BYTE_CODERS, DIRECTORY, Decoder, Vector
+from spec.reference import Limits
+from spec.reference.records import read_records
+from spec.reference.tree import CLASS_OF
+from spec.vectors.run import BYTE_CODERS, DIRECTORY, Decoder, Reply, Vector, load
 
 from . import python_edits, rust_edits
 from .judge import Ask
@@ -25,10 +29,10 @@ class Reference:
     """Imports a changed copy of the package from memory, which is quicker than a new process."""
 
     _PACKAGE = "mutated_reference"
+    vectors = staticmethod(load)
 
     def __init__(self, vectors: Sequence[Vector]) -> None:
-        # A tree is no part of a decoder's reply, and has vectors of its own.
-        paths = sorted(p for p in (DIRECTORY.parent / "reference").glob("*.py") if p.stem != "tree")
+        paths = sorted((DIRECTORY.parent / "reference").glob("*.py"))
         self._sources = {path.name: path.read_text() for path in paths if path.stem != "__main__"}
         self._originals = {file: compile(s, file, "exec") for file, s in self._sources.items()}
         self._code: dict[str, CodeType] = self._originals
@@ -38,7 +42,11 @@ class Reference:
 
     def mutants(self) -> Iterator[Mutant]:
         for file, source in self._sources.items():
-            yield from mutants_of(file, source, python_edits.edits(source))
+            if self._is_subject(file):
+                yield from mutants_of(file, source, python_edits.edits(source))
+
+    def _is_subject(self, file: str) -> bool:
+        return file != "tree.py"
 
     def build(self, mutant: Mutant | None, work: Path) -> bool:
         changed = {mutant.file: compile(mutant.text, mutant.file, "exec")} if mutant else {}
@@ -47,7 +55,7 @@ class Reference:
 
     @contextmanager
     def start(self) -> Iterator[Ask]:
-        yield self._import().answer
+        yield self._import()
 
     def relevant(self, mutant: Mutant, vectors: Sequence[Vector]) -> list[Vector]:
         first, last = (mutant.source.count("\n", 0, at) + 1 for at in mutant.edit[:2])
@@ -66,14 +74,17 @@ class Reference:
     def exec_module(self, module: ModuleType) -> None:
         exec(self._code[f"{module.__name__.partition('.')[2] or '__init__'}.py"], vars(module))
 
-    def _import(self) -> ModuleType:
+    def _import(self) -> Ask:
         for name in [name for name in sys.modules if name.startswith(self._PACKAGE)]:
             del sys.modules[name]
-        return importlib.import_module(self._PACKAGE)
+        return self._answerer()
+
+    def _answerer(self) -> Ask:
+        return importlib.import_module(self._PACKAGE).answer
 
     def _reached_by(self, vector: Vector) -> set[Line]:
         # A new import has empty caches, which would otherwise hide lines.
-        answer = self._import().answer
+        answer = self._import()
         return self._lines_run(lambda: answer(vector.request()))
 
     def _lines_run(self, action: Any) -> set[Line]:
@@ -93,6 +104,43 @@ class Reference:
         return lines
 
 
+class Trees(Reference):
+    """The reference's reader of trees, which are no part of a decoder's reply."""
+
+    @staticmethod
+    def vectors() -> list[Vector]:
+        vectors = []
+        for entry in json.loads((DIRECTORY / "trees.json").read_text()):
+            data = bytes.fromhex(entry.get("message") or entry["tree"])
+            # These travel in the request's limits.
+            options = {"whole": int("message" in entry), "zeros": entry.get("zeros", 0)}
+            options |= {"tensors": entry["tensors"], **entry.get("limits", {})}
+            refusal = entry.get("refusal")
+            expect = {"error": CLASS_OF[refusal]} if refusal else {"nodes": entry["nodes"]}
+            vectors.append(Vector(entry["comment"], "", data, None, options, (), expect))
+        return vectors
+
+    def _is_subject(self, file: str) -> bool:
+        return file == "tree.py"
+
+    def _answerer(self) -> Ask:
+        reader = importlib.import_module(f"{self._PACKAGE}.tree")
+
+        def answer(line: str) -> Reply:
+            words = dict(word.split("=") for word in line.split())
+            data = bytes.fromhex(words.pop("message"))
+            options = {name: int(value) for name, value in words.items()}
+            data += bytes(options.pop("zeros"))
+            whole = options.pop("whole")
+            tree = reader.find_tree(read_records(data, 1, Limits())) if whole else data
+            try:
+                return {"nodes": None if tree is None else reader.read_tree(tree, **options)}
+            except reader.TreeRefusal as refusal:
+                return {"error": refusal.error_class}
+
+        return answer
+
+
 class Rust:
     """Rebuilds a copy of the crate, with no optimisation and no check that a release lacks."""
 
@@ -100,6 +148,7 @@ class Rust:
     _FLAGS = "-Cdebuginfo=0 -Coverflow-checks=off -Cdebug-assertions=off -Awarnings"
     _NOT_THE_DECODER = ("bin/", "encoder.rs", "top_k.rs", "decoding_tests.rs", "version_2_tests.rs")
     _BYTE_CODER_FILES = ("stream/mod.rs", "stream/byte_coder.rs", "stream/contexts.rs")
+    vectors = staticmethod(load)
 
     def __init__(self, vectors: Sequence[Vector]) -> None:
         self._copy: Path | None = None

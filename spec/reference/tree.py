@@ -72,14 +72,6 @@ def read_tree(
     data: bytes, tensors: int, max_tree_bytes: int = 2**24, max_tree_nodes: int = 2**19
 ) -> list[str]:
     """Give a tree's nodes as section 7 writes them, or raise `TreeRefusal`."""
-    root = read_root(data, tensors, max_tree_bytes, max_tree_nodes)
-    return [_written(node) for node in root.walk()]
-
-
-def read_root(
-    data: bytes, tensors: int, max_tree_bytes: int = 2**24, max_tree_nodes: int = 2**19
-) -> Node:
-    """Give the root of a tree whose message has `tensors` tensors, or raise `TreeRefusal`."""
     _require(len(data) <= max_tree_bytes, "limit-tree")
     body = _Fields(data)
     size = body.varint()
@@ -89,7 +81,7 @@ def read_root(
     _require(body.position == len(data))
     _require(reader.size_left == 0)
     _require(reader.tensors == tensors)
-    return root
+    return [_written(node) for node in root.walk()]
 
 
 class _Fields(Body):

@@ -1,6 +1,7 @@
 """The reference and the package read a tree as spec/tree.md says, on vectors and generated
 trees."""
 
+import hashlib
 import json
 import random
 import re
@@ -27,7 +28,8 @@ def tensor_record(number):
 
 
 def message(tree, count):
-    return records.message([(129, b"TREE" + tree), *map(tensor_record, range(count))], ids.MAPPING)
+    pieces = [(129, b"TREE" + tree[at : at + 2**23]) for at in range(0, len(tree) or 1, 2**23)]
+    return records.message([*pieces, *map(tensor_record, range(count))], ids.MAPPING)
 
 
 def tree_of(data):
@@ -55,59 +57,48 @@ def package(data, *, build, **limits):
     except gw.DecodeError as error:
         assert isinstance(error, ERRORS[CLASS_OF[error.refusal]])
         return error.refusal
+    if tree is None:
+        return None
     flat = gw.decode(data, flat=True)
     # The reference's refusal must fail the test here, and not pass for the package's own.
     return read_tree(tree_of(gw.encode(flat, tree=tree)), len(flat))
 
 
 def expected(vector):
-    return vector.get("nodes") or vector["refusal"]
+    return vector.get("refusal") or vector["nodes"]
+
+
+def tree_in(vector):
+    if "message" in vector:
+        return tree_of(bytes.fromhex(vector["message"]))
+    return bytes.fromhex(vector["tree"]) + bytes(vector.get("zeros", 0))
 
 
 @each_vector
 def test_the_reference(vector):
-    tree, limits = bytes.fromhex(vector["tree"]), vector.get("limits", {})
-    assert reference(tree, vector["tensors"], **limits) == expected(vector)
+    tree, limits = tree_in(vector), vector.get("limits", {})
+    found = None if tree is None else reference(tree, vector["tensors"], **limits)
+    assert found == expected(vector)
 
 
 @each_vector
 def test_the_package(vector):
-    data = message(bytes.fromhex(vector["tree"]), vector["tensors"])
+    data = bytes.fromhex(vector.get("message", "")) or message(tree_in(vector), vector["tensors"])
     assert package(data, build=True, **vector.get("limits", {})) == expected(vector)
+
+
+def test_vectors_are_only_added():
+    """A comment may be improved."""
+    fixed = json.dumps([vector | {"comment": ""} for vector in VECTORS[:209]], sort_keys=True)
+    assert hashlib.sha256(fixed.encode()).hexdigest()[:16] == "7486f2a8e6e20814"
 
 
 def test_every_refusal_and_type_of_the_spec_has_a_vector():
     refusals = {vector["refusal"] for vector in VECTORS if "refusal" in vector}
     assert refusals == set(re.findall(r"\[`([a-z-]+)`\]", SPEC)) == set(CLASS_OF)
     unassigned = int(re.search(r"Types from (\d+) on", SPEC)[1])
-    nodes = {node for vector in VECTORS for node in vector.get("nodes", ())}
+    nodes = {node for vector in VECTORS for node in vector.get("nodes") or ()}
     assert nodes >= {f"typed {number}" for number in range(unassigned)}
-
-
-START, REST = (129, b"TREE\x02\x09"), (129, b"TREE\x01\x08")
-TENSOR = tensor_record(0)
-
-
-@pytest.mark.parametrize(
-    ("chain", "result"),
-    [
-        ([TENSOR], None),
-        ([START, REST, TENSOR], ["list 1", "tensor 0"]),
-        ([START, (129, b"TREE"), (128, b"\x80"), REST, TENSOR], ["list 1", "tensor 0"]),
-        ([START, (129, b"TRE"), (130, b"TREE\0"), REST, TENSOR], ["list 1", "tensor 0"]),
-        ([(129, b"tree\x01\x08"), TENSOR], None),
-        ([TENSOR, START, REST], None),
-        ([START, TENSOR, REST], "tree"),
-        ([(129, b"TREE"), TENSOR], "tree"),
-    ],
-    ids=["none", "joined", "apart", "others", "no-mark", "late", "partly-late", "empty"],
-)
-def test_tree_records(chain, result):
-    data = records.message(chain, ids.MAPPING)
-    if result is None:
-        assert tree_of(data) is None and gw.inspect(data).tree is None
-    else:
-        assert reference(tree_of(data), 1) == package(data, build=False) == result
 
 
 class Grower:
