@@ -294,6 +294,18 @@ fn applying_finds_tensors_by_name() {
 }
 
 #[test]
+fn a_list_goes_by_place_whatever_its_names() {
+    let named = |tensors| {
+        let mut held = list(tensors);
+        (held.tensors[0].name, held.tensors[1].name) = ("b".into(), "a".into());
+        held
+    };
+    let mut held = named(&[OLD, OLD]);
+    apply(&message(&[tensor(0, &[TEN, &[0]])]), &mut held).unwrap();
+    assert_eq!(held, named(&[[0; 10], OLD]));
+}
+
+#[test]
 fn a_state_record_must_match() {
     let input = message(&[state()]);
     assert_eq!(reader(None, 0).decode(&input), Ok(list(&[])));
@@ -378,6 +390,21 @@ fn entries_shared_records_and_ties_count_against_max_bytes() {
         refusal(reader(None, listed - 1).entries(&input)),
         Some(Refusal::LimitBytes)
     );
+}
+
+#[test]
+fn entries_count_a_dense_tensor_and_a_bitmap() {
+    let dense = tensor(0, &[TEN, &[0]]);
+    let segment: &[u8] = &[0xC0, 4, 0, 1, 0, 8, 1, 0, 0, 0, 0, 0, 0, 0, 0, 3, 7, 0];
+    let one_of_72 = tensor(0, &[&[3, 1, 72], &[0x11, 0], segment]);
+    for (record, bytes) in [(dense, 20), (one_of_72, 8 + 2 + 9)] {
+        let input = message(&[record]);
+        assert_eq!(refusal(reader(None, bytes).entries(&input)), None);
+        assert_eq!(
+            refusal(reader(None, bytes - 1).entries(&input)),
+            Some(Refusal::LimitBytes)
+        );
+    }
 }
 
 #[test]
