@@ -30,15 +30,15 @@ class Campaign:
         self.work, self.snapshot = work, Snapshot(work)
         self.findings = work / "findings"
 
-    def in_snapshot(self, *arguments: object) -> int:
-        command = [sys.executable, "-m", *map(str, arguments)]
+    def in_snapshot(self, module: str, corpora: Path) -> int:
+        command = [*self.snapshot.command(module), str(corpora)]
         environment = self.snapshot.environment()
         return subprocess.run(command, env=environment, cwd=self.snapshot.root).returncode
 
     def command(self, target: str) -> tuple[list[str], dict[str, str]]:
         environment = self.snapshot.environment()
         if target not in ROLES:
-            return [sys.executable, "-m", "fuzz.targets", target], environment
+            return [*self.snapshot.command("fuzz.targets"), target], environment
         # Kernels allocate nothing, so freed blocks need not be kept to catch a later use.
         environment["ASAN_OPTIONS"] = "detect_leaks=0:quarantine_size_mb=1:malloc_context_size=0"
         return [str(self.snapshot.harness)], environment | {
@@ -61,6 +61,8 @@ class Campaign:
         if outcome.failed:
             tail = log.read_text(errors="replace").splitlines()[-40:]
             print(f"Finding in {target}, from {log}:", *(line[:200] for line in tail), sep="\n  ")
+        elif not outcome.guided:
+            print(f"The target {target} ran with no coverage to guide it: see {log}")
         return outcome
 
 
@@ -126,7 +128,7 @@ def main() -> int:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         outcomes = list(pool.map(take, turns))
     _report(outcomes)
-    failed = any(outcome.failed for _, outcome in outcomes)
+    failed = any(outcome.failed or not outcome.guided for _, outcome in outcomes)
     if not arguments.short and not arguments.only:
         failed |= campaign.in_snapshot("fuzz.branches", corpora) != 0
     return int(failed)

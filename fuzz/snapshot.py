@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -39,8 +40,13 @@ class Snapshot:
         self.harness = self.root / "kernel-harness"
         self._objects = work / "objects"
 
+    def command(self, module: str) -> list[str]:
+        # Without `site`, since an editable install's import hook would give the checkout's package
+        # in place of the copy, through a loader that atheris does not instrument.
+        return [sys.executable, "-S", "-m", module]
+
     def environment(self) -> dict[str, str]:
-        paths = str(self.root)
+        paths = os.pathsep.join([str(self.root), *sys.path])
         return {**os.environ, "PYTHONPATH": paths, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
 
     def build(self, jobs: int) -> bool:

@@ -25,6 +25,7 @@ class Outcome:
     inputs: int
     cpu_seconds: float
     failed: bool
+    guided: bool
 
 
 def _family(pid: int) -> dict[int, float]:
@@ -67,5 +68,7 @@ def supervise(
     finally:
         process.kill()
         process.wait()
-    counts = re.findall(rb"^(?:#|stat::number_of_executed_units: )(\d+)", log.read_bytes(), re.M)
-    return Outcome(max(map(int, counts), default=0), used, process.returncode != 0)
+    text = log.read_bytes()
+    counts = re.findall(rb"^(?:#|stat::number_of_executed_units: )(\d+)", text, re.M)
+    guided = b"INITED cov:" in text
+    return Outcome(max(map(int, counts), default=0), used, process.returncode != 0, guided)

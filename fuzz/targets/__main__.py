@@ -14,7 +14,8 @@ def main() -> None:
     with atheris.instrument_imports(include=["gradwire"], enable_loader_override=False):
         import gradwire
 
-        for public in ("Codec", "catalog") if name == "codec" else ("inspect", "salvage", "Patch"):
+        readers = "inspect", "salvage", "Patch", "Accumulator"
+        for public in ("Codec", "catalog") if name == "codec" else readers:
             getattr(gradwire, public)
     target = import_module(f".{name}", __package__)
     target.prepare()

@@ -2,6 +2,7 @@
 it."""
 
 import io
+import json
 import warnings
 import zlib
 from collections import Counter, OrderedDict
@@ -15,6 +16,7 @@ import torch
 import gradwire as gw
 from gradwire.format.tree import _Reader, write_tree
 from gradwire.format.wire.fields import Cursor
+from spec.vectors.run import DIRECTORY
 
 from ..forge import ids, records
 from ..forge.fields import varint
@@ -92,8 +94,12 @@ def seeds() -> Iterator[bytes]:
         [torch.nested.nested_tensor([eye, eye])],
         [[[[[[[[[[[[[[[[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]]]]]]]]]]]]]]]],
     ]
-    for structure in structures:
-        cursor = Cursor(memoryview(write_tree(gw.flatten(structure)[1]).data), 0, _LIMITS)
-        cursor.varint("size")
-        yield bytes(cursor.body[cursor.at :])
+    trees = [write_tree(gw.flatten(structure)[1]).data for structure in structures]
+    for vector in json.loads((DIRECTORY / "trees.json").read_text()):
+        trees.append(bytes.fromhex(vector.get("tree", "")))
+    for tree in trees:
+        cursor = Cursor(memoryview(tree), 0, _LIMITS)
+        with suppress(gw.DecodeError):
+            cursor.varint("size")
+            yield bytes(cursor.body[cursor.at :])
     yield b"\x09\x01" * 150 + b"\0"
